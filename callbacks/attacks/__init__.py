@@ -1,0 +1,1 @@
+"""Callbacks that play an adversary, and score what it got."""

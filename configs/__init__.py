@@ -1,0 +1,1 @@
+"""The shipped experiments. `--config NAME` finds them by name."""

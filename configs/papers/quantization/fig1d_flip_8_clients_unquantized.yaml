@@ -1,0 +1,7 @@
+# Chakrabarti and Maity, Figure 1d: 8 clients, without quantization.
+data: {name: cifar10}
+model: {name: lenet5}
+federation: {rounds: 150, clients: 8, clients_per_round: 5, protocol: flip}
+client: {epochs: 3, batch_size: 128, optimizer: adam, lr: 1.0e-3}
+callbacks:
+  eavesdropper: {client: 0, gamma: 1.0, forgetting: 0.5}

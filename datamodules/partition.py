@@ -1,0 +1,61 @@
+"""Shares examples out among clients. Every partition is disjoint, complete and leaves no client empty."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_lightning.datamodules.options import DataOptions
+from fl_lightning.engine.loaders import check_enough
+from fl_lightning.engine.streams import Streams
+
+
+def iid(count: int, clients: int, rng: np.random.Generator) -> list[np.ndarray]:
+    return np.array_split(rng.permutation(count), clients)
+
+
+def dirichlet(labels: np.ndarray, clients: int, alpha: float, rng: np.random.Generator) -> list[np.ndarray]:
+    """Splits each class in proportions drawn from Dirichlet(alpha)."""
+    owners = np.empty(len(labels), dtype=np.int64)
+    for label in np.unique(labels):
+        members = rng.permutation(np.flatnonzero(labels == label))
+        counts = rng.multinomial(len(members), rng.dirichlet(np.full(clients, alpha)))
+        owners[members] = np.repeat(np.arange(clients), counts)
+    # Drawing again until no client is empty may never end, so the largest client gives one example up instead.
+    sizes = np.bincount(owners, minlength=clients)
+    for empty in np.flatnonzero(sizes == 0):
+        largest = sizes.argmax()
+        owners[rng.choice(np.flatnonzero(owners == largest))] = empty
+        sizes[largest], sizes[empty] = sizes[largest] - 1, 1
+    return np.split(np.argsort(owners, kind="stable"), np.cumsum(sizes)[:-1])
+
+
+def shards(labels: np.ndarray, clients: int, per_client: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Sorts by class, cuts into equal shards and deals them (McMahan et al. 2017)."""
+    per_client = min(per_client, len(labels) // clients)
+    shuffled = rng.permutation(len(labels))
+    pieces = np.array_split(shuffled[np.argsort(labels[shuffled], kind="stable")], clients * per_client)
+    hands = rng.permutation(len(pieces)).reshape(clients, per_client)
+    return [np.concatenate([pieces[piece] for piece in hand]) for hand in hands]
+
+
+def partition(labels: Tensor, clients: int, options: DataOptions, seed: int) -> list[Tensor]:
+    """Each client's positions in `labels`. A multi-label row counts as its first label."""
+    check_enough(len(labels), clients)
+    rng = Streams(seed).shared("partition").numpy
+    if options.partition == "iid":
+        return [torch.from_numpy(part) for part in iid(len(labels), clients, rng)]
+    classes = (labels if labels.ndim == 1 else labels.argmax(1) + labels.amax(1)).numpy()
+    if options.partition == "dirichlet":
+        parts = dirichlet(classes, clients, options.alpha, rng)
+    else:
+        parts = shards(classes, clients, options.shards_per_client, rng)
+    return [torch.from_numpy(part) for part in parts]
+
+
+def trim(positions: Tensor, client: int, options: DataOptions, seed: int) -> tuple[Tensor, Tensor]:
+    """One client's training positions, within `samples_per_client`, and those of its own test split."""
+    held = min(round(len(positions) * options.client_test_fraction), len(positions) - 1)
+    if not held and options.samples_per_client is None:
+        return positions, positions[:0]
+    shuffled = positions[Streams(seed).shared("trim", client).permutation(len(positions))]
+    return shuffled[held:][: options.samples_per_client], shuffled[:held]

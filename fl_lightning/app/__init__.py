@@ -1,0 +1,1 @@
+"""The command line: config, assembly, logging and reports."""

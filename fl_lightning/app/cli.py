@@ -1,0 +1,117 @@
+"""The `fl-lightning` command. Each subcommand is imported only when it runs, so that `--help` is quick."""
+
+import argparse
+import json
+import logging
+import signal
+import sys
+import textwrap
+import warnings
+from collections.abc import Sequence
+from types import FrameType
+from typing import NoReturn
+
+from fl_lightning.errors import RunError, UserError
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which stops a run as Ctrl-C does."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see {self.prog} --help")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, 2 for a user's mistake, 1 for a failed run, or 128 plus the signal that stopped it."""
+    _set_up_notices()
+    previous = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        arguments, rest = _parser().parse_known_args(sys.argv[1:] if argv is None else argv)
+        return arguments.command(arguments, _overrides(rest)) or 0
+    except (UserError, RunError) as error:
+        report_error(error)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt as stop:
+        return 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def report_error(error: Exception) -> None:
+    distributed = sys.modules.get("torch.distributed")
+    # Once the processes have met they refuse a run together, and one message is enough.
+    if not (distributed and distributed.is_initialized() and distributed.get_rank() > 0):
+        print(f"error: {error}", file=sys.stderr)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="fl-lightning", description="Learn what a federated set-up leaks, and what protecting it costs.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        layout = argparse.RawDescriptionHelpFormatter
+        return commands.add_parser(
+            name, help=summary, description=summary, epilog=epilog, formatter_class=layout, allow_abbrev=False
+        )
+
+    train = add("train", "Train a federation through its defences and under its attacks.", _keys_help())
+    train.add_argument("--config", action="append", default=[], help="a YAML file or a shipped name; later ones win")
+    train.add_argument("--resume", metavar="FOLDER", help="go on with a run")
+    train.add_argument("--keys", action="store_true", help="list every key, the callbacks' too")
+    train.set_defaults(command=_train)
+    return parser
+
+
+def _keys_help(*, with_callbacks: bool = False) -> str:
+    from fl_lightning.app.config_files import shipped_configs
+    from fl_lightning.app.schema import keys
+
+    lines = ["Any key can be overridden as key=value or --key=value. The keys, with their defaults:", ""]
+    for key, default, text in keys(with_callbacks=with_callbacks):
+        lines.append(f"  {key}={json.dumps(default)}")
+        lines.append(textwrap.fill(text, 100, initial_indent=" " * 6, subsequent_indent=" " * 6))
+    if not with_callbacks:
+        lines += ["  callbacks.NAME.KEY", "      Defences and attacks; --keys lists them. callbacks.NAME=null switches one off."]
+    return "\n".join([*lines, "", textwrap.fill("Shipped configs: " + ", ".join(shipped_configs()), 100)])
+
+
+def _overrides(rest: Sequence[str]) -> list[str]:
+    """Joins `--key value` into `--key=value`."""
+    joined: list[str] = []
+    for word in rest:
+        if joined and joined[-1].startswith("--") and "=" not in joined[-1] and "=" not in word and word[:2] != "--":
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
+
+
+def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    from fl_lightning.app import train
+
+    if arguments.keys:
+        print(_keys_help(with_callbacks=True))
+    elif arguments.resume:
+        train.resume(arguments.resume, arguments.config, overrides)
+    else:
+        train.train(arguments.config, overrides)
+
+
+def _terminate(number: int, frame: FrameType | None) -> None:
+    raise Terminated
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+
+
+def _set_up_notices() -> None:
+    from fl_lightning.app.train import is_first_process
+
+    logger = logging.getLogger("fl_lightning")
+    logger.handlers, logger.propagate = [_Notices()], False
+    logger.setLevel(logging.INFO if is_first_process() else logging.ERROR)
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # type: ignore[assignment]

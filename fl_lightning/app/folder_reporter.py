@@ -1,0 +1,76 @@
+"""Writes a run into its folder."""
+
+import csv
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from lightning.pytorch import LightningModule
+from PIL import Image
+
+from fl_lightning.app import plots
+from fl_lightning.app.config_files import to_yaml
+from fl_lightning.app.run_folder import RunFolder, json_bytes
+from fl_lightning.app.schema import Config
+from fl_lightning.app.summary import summarize
+from fl_lightning.engine.checkpoint import replacing
+from fl_lightning.engine.data import FederatedData
+from fl_lightning.engine.reporting import Metrics, Outcome, Reporter, RoundReport
+from fl_lightning.errors import RunError
+
+
+def write_file(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+class FolderReporter(Reporter):
+    def __init__(self, folder: RunFolder, config: Config, module: LightningModule, data: FederatedData) -> None:
+        self.folder, self.config, self.module, self.data = folder, config, module, data
+        self.rows: list[Metrics] = []
+        self.columns: dict[str, None] = {"round": None}
+
+    def on_start(self, outcome: Outcome) -> None:
+        write_file(self.folder.config, to_yaml(self.config.as_dict() | {"output_dir": None}).encode())
+        self.folder.media.mkdir(exist_ok=True)
+        # The checkpoint's rows replace the file's, which may run ahead of it or end in half a line.
+        self.rows = list(outcome.history)
+        self._rewrite()
+
+    def on_round(self, report: RoundReport) -> None:
+        self.rows.append(report.metrics)
+        try:
+            if report.metrics.keys() <= self.columns.keys():
+                with self.folder.metrics.open("ab") as file:
+                    file.write(self._csv([report.metrics], header=False))
+            else:
+                self._rewrite()
+            for name, picture in report.pictures.items():
+                Image.fromarray(picture).save(self.folder.media / f"{name.replace('/', '_')}_round_{report.round}.png")
+        except OSError as error:
+            raise RunError(f"cannot write to {self.folder.path}: {error}. The last checkpoint is unchanged") from error
+
+    def on_end(self, outcome: Outcome, finished: bool) -> None:
+        if not outcome.history:
+            return
+        with replacing(self.folder.path / "model.pt") as file:
+            state = self.module.state_dict().items()
+            torch.save({name: each.cpu().contiguous() if torch.is_tensor(each) else each for name, each in state}, file)
+        write_file(self.folder.summary, json_bytes(summarize(outcome, finished)))
+        if finished:
+            for name, png in (plots.run_plots(outcome.history) | {"class_counts": plots.class_counts(self.data)}).items():
+                if png is not None:
+                    write_file(self.folder.media / f"{name}.png", png)
+
+    def _rewrite(self) -> None:
+        self.columns |= dict.fromkeys(name for row in self.rows for name in row)
+        write_file(self.folder.metrics, self._csv(self.rows, header=True))
+
+    def _csv(self, rows: Sequence[Metrics], *, header: bool) -> bytes:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, list(self.columns), lineterminator="\n")
+        if header:
+            writer.writeheader()
+        writer.writerows(rows)
+        return text.getvalue().encode()

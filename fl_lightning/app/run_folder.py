@@ -1,0 +1,121 @@
+"""A run's folder: who may write to it, and how it is read back."""
+
+import csv
+import json
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+
+from fl_lightning.errors import UserError
+
+LOCK = ".lock"
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Creates a folder and keeps other runs out. The operating system frees the lock when its holder dies."""
+    lock = FileLock(path / LOCK, timeout=0)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise UserError(f"another run is writing to {path}") from None
+    except OSError as error:
+        raise UserError(f"cannot write to {path}: {error}") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def default_path(name: str) -> Path:
+    """Makes `runs/<name>-<time>`, numbered where runs start within the same second."""
+    base = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for attempt in range(1, 10_000):
+        path = Path("runs") / (base if attempt == 1 else f"{base}-{attempt}")
+        try:
+            path.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise UserError(f"cannot create {path}: {error}; set output_dir") from error
+        return path
+    raise UserError(f"cannot find a free name beside runs/{base}; set output_dir")
+
+
+def strict(value: Any) -> Any:
+    """The value with NaN and infinities as None, which is all that JSON has for them."""
+    if isinstance(value, dict):
+        return {name: strict(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def json_bytes(value: Any) -> bytes:
+    return (json.dumps(strict(value), indent=2, allow_nan=False, ensure_ascii=False) + "\n").encode()
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.csv"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.ckpt"
+
+    @property
+    def media(self) -> Path:
+        return self.path / "media"
+
+    @classmethod
+    def existing(cls, path: str | Path) -> Self:
+        folder = cls(Path(path).expanduser())
+        if folder.path.name == folder.checkpoint.name:
+            folder = cls(folder.path.parent)
+        if not folder.config.is_file():
+            raise UserError(f"{path} is not a run folder: it has no {folder.config.name}")
+        return folder
+
+    def check_unused(self) -> None:
+        if self.path.is_file() or (self.path.is_dir() and any(each.name != LOCK for each in self.path.iterdir())):
+            raise UserError(f"{self.path} already exists and is never overwritten; choose another output_dir, or --resume it")
+
+    def read_summary(self) -> dict[str, Any]:
+        try:
+            return json.loads(self.summary.read_bytes())
+        except (OSError, ValueError) as error:
+            raise UserError(f"{self.path} has no readable {self.summary.name}; finish the run with --resume") from error
+
+    def read_history(self) -> list[dict[str, Any]]:
+        """The numbers in `metrics.csv`, one dict a round."""
+        if not self.metrics.exists():
+            return []
+        with self.metrics.open(encoding="utf-8-sig", newline="") as file:
+            rows = [{name: _number(text) for name, text in row.items()} for row in csv.DictReader(file)]
+        return [{name: value for name, value in row.items() if value is not None} for row in rows]
+
+
+def _number(text: str | None) -> float | None:
+    try:
+        return float(text or "")
+    except ValueError:
+        return None

@@ -1,0 +1,116 @@
+"""The `train` command: from a config to a run folder."""
+
+import logging
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from fl_lightning.app.config_files import leaves, load_layers, merged, read_yaml
+from fl_lightning.app.run_folder import RunFolder, default_path, locked
+from fl_lightning.app.schema import Config, values_of
+from fl_lightning.errors import UserError
+
+log = logging.getLogger(__name__)
+
+CHANGEABLE_ON_RESUME = (
+    "federation.rounds",
+    "federation.eval_every",
+    "federation.checkpoint_every",
+    "fabric.accelerator",
+    "fabric.devices",
+    "fabric.num_nodes",
+    "fabric.threads",
+    "data.root",
+    "data.download",
+    "model.feature_cache",
+    "wandb.",
+)
+
+
+def is_first_process() -> bool:
+    """Known from the launcher's environment, before any process group exists."""
+    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
+
+
+def train(configs: Sequence[str], overrides: Sequence[str]) -> None:
+    config = Config.from_dict(merged(load_layers(configs, overrides)))
+    folder = RunFolder(Path(config.output_dir).expanduser()) if config.output_dir else None
+    if folder and is_first_process():
+        folder.check_unused()
+    run(config, folder, name=Path(configs[-1]).stem if configs else "run")
+
+
+def resume(path: str, configs: Sequence[str], overrides: Sequence[str]) -> None:
+    folder = RunFolder.existing(path)
+    saved = read_yaml(folder.config)
+    config = Config.from_dict(merged([saved, *load_layers(configs, overrides)]))
+    _check_same_experiment(Config.from_dict(merged([saved])).as_dict(), config.as_dict())
+    if not folder.checkpoint.exists() and folder.read_history():
+        raise UserError(f"{path} cannot be resumed: it has no {folder.checkpoint.name}")
+    run(config, folder, resuming=True)
+
+
+def _check_same_experiment(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    before, after = dict(leaves(saved)), dict(leaves(wanted))
+    for key in after | before:
+        if before.get(key) != after.get(key) and not key.startswith(CHANGEABLE_ON_RESUME):
+            raise UserError(
+                f"{key} cannot change when a run is resumed (it was {before.get(key)!r}); start a new run with"
+                " --config on the folder's config.yaml"
+            )
+
+
+def run(config: Config, folder: RunFolder | None, *, name: str = "run", resuming: bool = False) -> None:
+    """Checks everything first, so that a refused run leaves nothing behind."""
+    # Imported here so that a mistake in the config is reported before torch has loaded.
+    from fl_lightning.app import assembly
+    from fl_lightning.app.folder_reporter import FolderReporter
+    from fl_lightning.app.terminal import TerminalReporter
+    from fl_lightning.app.wandb_reporter import WandbReporter, resolve_mode
+    from fl_lightning.engine.composition import Composition
+    from fl_lightning.engine.federation import Federation
+    from fl_lightning.engine.options import LocalWork
+
+    with ExitStack() as stack:
+        if folder and resuming and is_first_process():
+            stack.enter_context(locked(folder.path))
+        assembly.check_names(config)
+        callbacks = Composition(config.build_callbacks()).callbacks
+        if is_first_process():
+            resolve_mode(config.wandb)
+        fabric = assembly.build_fabric(config.fabric)
+        data = assembly.build_data(config)
+        module = assembly.build_module(config, data, fabric.device)
+        federation = Federation(
+            **values_of(config.federation),
+            **values_of(config.client, LocalWork),
+            callbacks=callbacks,
+            seed=config.seed,
+            secure_noise=config.secure_noise,
+            fabric=fabric,
+        )
+        loop = federation.prepare(module, data, resume=folder.checkpoint if folder and resuming and folder.checkpoint.exists() else None)
+        config.federation.engine = loop.engine
+        if not fabric.is_global_zero:
+            loop.run((), None)
+            return
+
+        folder = folder or RunFolder(default_path(name))
+        if not resuming:
+            stack.enter_context(locked(folder.path))
+            folder.check_unused()
+        reporters = [
+            FolderReporter(folder, config, module, data),
+            WandbReporter(folder, config, private_data=data.private),
+            TerminalReporter(config.federation.rounds),
+        ]
+        log.info("Training %d clients with the %s engine, into %s", len(data.clients), loop.engine, folder.path)
+        try:
+            loop.run(reporters, folder.checkpoint)
+        except KeyboardInterrupt:
+            log.info("Stopped. Go on with: --resume %s", shlex.quote(str(folder.path)))
+            raise
+        print(f"Results are in {folder.path}")

@@ -1,0 +1,1 @@
+"""The round loop and the interfaces that callbacks, data and reporters implement. It names none of them."""

@@ -1,0 +1,59 @@
+"""Writes files so that a crash leaves the old one whole, and reads checkpoints without running code."""
+
+import os
+import pickle
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from fl_lightning.errors import RunError, UserError
+
+FORMAT_VERSION = 1
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is complete."""
+    partial = path.with_name(f".{path.name}.part")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    # torch.save reports a failed write as a RuntimeError, with the OSError behind it.
+    except (OSError, RuntimeError) as error:
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise RunError(f"cannot write {path}: {cause}. The file that was there is unchanged") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        torch.save({"format_version": FORMAT_VERSION, **state}, file)
+
+
+def load_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # torch.load does not verify checksums, and would hand back damaged weights.
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile("a checksum does not match")
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise UserError(f"the checkpoint {path} holds more than tensors and plain values, and is not loaded") from error
+    except (OSError, RuntimeError, EOFError, zipfile.BadZipFile) as error:
+        raise UserError(f"the checkpoint {path} is corrupt or unreadable: {error}") from error
+    if not isinstance(state, dict) or "format_version" not in state:
+        raise UserError(f"{path} is not an fl-lightning checkpoint")
+    if state["format_version"] > FORMAT_VERSION:
+        raise UserError(
+            f"the checkpoint {path} has format version {state['format_version']}, newer than this release's"
+            f" {FORMAT_VERSION}; upgrade fl-lightning"
+        )
+    return state

@@ -1,0 +1,75 @@
+"""`Federation`: the way in from Python."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.fabric import Fabric
+from lightning.pytorch.utilities.seed import isolate_rng
+from lightning.pytorch import LightningModule
+
+from fl_lightning.engine.callback import FederatedCallback
+from fl_lightning.engine.loaders import as_federated
+from fl_lightning.engine.loop import Loop
+from fl_lightning.engine.options import FederationOptions, LocalWork
+from fl_lightning.engine.reporting import Outcome, Reporter
+from fl_lightning.engine.streams import Streams
+from fl_lightning.errors import UserError
+
+
+@dataclass(kw_only=True, eq=False)
+class Federation(FederationOptions, LocalWork):
+    """Trains a LightningModule across simulated clients, through defences and under attack.
+
+    It takes the config's `federation` keys, and `epochs`, `steps` and `batch_size`. The optimizer is the module's own.
+
+    Example:
+        federation = Federation(rounds=20, clients=10, callbacks=[DynamicQuantization(bits=8), Eavesdropper()])
+        outcome = federation.fit(module, datamodule)
+        print(outcome.metrics["global/accuracy"], outcome.metrics["eavesdropper/accuracy"])
+    """
+
+    callbacks: Sequence[FederatedCallback] = ()
+    seed: int = 0
+    secure_noise: bool = False
+    """Draw DP noise and samples from the operating system. Runs then do not repeat."""
+    fabric: Fabric | None = None
+    """Supplies the device, the precision and the processes. The default is one process on the best device."""
+    reporters: Sequence[Reporter] = ()
+    checkpoint: str | Path | None = None
+    """The file to keep the last checkpoint in."""
+
+    def fit(self, module: LightningModule, data: Any = None, *, resume: str | Path | None = None) -> Outcome:
+        """Trains the module, and leaves the global weights in it.
+
+        Args:
+            module: Any LightningModule with automatic optimization and one optimizer.
+            data: A data module, `FederatedData`, one loader to share out, or a list with a loader for each client.
+                By default, the module's own loaders.
+            resume: A checkpoint to go on from. Without one, callbacks and privacy budgets start afresh.
+        """
+        with isolate_rng(include_cuda=torch.cuda.is_initialized()):
+            loop = self.prepare(module, data, resume=resume)
+            return loop.run(self.reporters, Path(self.checkpoint) if self.checkpoint else None)
+
+    def prepare(self, module: LightningModule, data: Any = None, *, resume: str | Path | None = None) -> Loop:
+        """The first half of `fit`: starts the processes and makes every check, but trains and writes nothing."""
+        if not isinstance(module, LightningModule):
+            raise UserError(f"{type(module).__name__} is not a LightningModule")
+        fabric = self.fabric or Fabric(accelerator="cuda" if torch.cuda.is_available() else "cpu", devices=1)
+        if not fabric._launched:
+            fabric.launch()
+        loop = Loop(
+            module,
+            as_federated(module if data is None else data, self.clients, self.seed),
+            options=self,
+            work=self,
+            callbacks=self.callbacks,
+            streams=Streams(self.seed, secure=self.secure_noise),
+            fabric=fabric,
+        )
+        if resume is not None:
+            loop.resume(Path(resume))
+        return loop

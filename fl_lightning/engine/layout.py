@@ -1,0 +1,112 @@
+"""A model's shared state as one flat vector: [injected parameters | parameters | buffers]."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+Entries = tuple[tuple[str, tuple[int, ...]], ...]
+
+
+def entries_of(named: Iterable[tuple[str, Tensor]]) -> Entries:
+    return tuple((name, tuple(tensor.shape)) for name, tensor in named)
+
+
+def _count(entries: Entries) -> int:
+    return sum(math.prod(shape) for _, shape in entries)
+
+
+def flatten(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The names and shapes behind a flat vector. `injected` are layers that the server added for one client."""
+
+    parameters: Entries
+    buffers: Entries = ()
+    injected: Entries = ()
+
+    @cached_property
+    def injected_size(self) -> int:
+        return _count(self.injected)
+
+    @cached_property
+    def trained_size(self) -> int:
+        """The number of values that training moves by gradient; the buffers come after them."""
+        return self.injected_size + _count(self.parameters)
+
+    @cached_property
+    def size(self) -> int:
+        return self.trained_size + _count(self.buffers)
+
+    def named(self, vector: Tensor) -> dict[str, Tensor]:
+        """Views of a vector, or of each row of a matrix, by name."""
+        entries = self.injected + self.parameters + self.buffers
+        parts = vector.split([math.prod(shape) for _, shape in entries], dim=-1)
+        return {name: part.view(*part.shape[:-1], *shape) for (name, shape), part in zip(entries, parts, strict=True)}
+
+    def repair(self, vector: Tensor) -> Tensor:
+        """Keeps running variances at or above zero, in place."""
+        if self.buffers:
+            views = self.named(vector)
+            for name, _ in self.buffers:
+                if name.endswith("running_var"):
+                    views[name].clamp_(min=0)
+        return vector
+
+
+class FlatModel:
+    """Loads flat vectors into a module and reads them back.
+
+    Frozen parameters, integer buffers and the buffers of submodules in eval mode stay out of the vector. Such
+    buffers are reset at each load, so nothing passes from one client to the next through them.
+    """
+
+    def __init__(self, module: nn.Module, *, with_buffers: bool = True) -> None:
+        self.module = module
+        parameters = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
+        saved = module.state_dict().keys()
+        shared = [
+            name
+            for name, tensor in module.named_buffers()
+            if with_buffers and name in saved and tensor.is_floating_point() and self._owner(name).training
+        ]
+        self.layout = Layout(
+            entries_of(parameters.items()), entries_of((name, module.get_buffer(name)) for name in shared)
+        )
+        self._parameters = list(parameters.values())
+        # Buffers are found anew at each use, because modules often rebind them rather than write in place.
+        self._shared = [self._address(name) for name in shared]
+        self._fixed = [(self._address(name), t.clone()) for name, t in module.named_buffers() if name not in shared]
+
+    @property
+    def device(self) -> torch.device:
+        return self._parameters[0].device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._parameters[0].dtype
+
+    def read(self) -> Tensor:
+        return flatten(self._tensors()).to(self.dtype)
+
+    @torch.no_grad()
+    def load(self, vector: Tensor, *, reset_other_buffers: bool = True) -> None:
+        torch._foreach_copy_(self._tensors(), list(self.layout.named(vector.to(self.device)).values()))
+        if reset_other_buffers:
+            for (owner, name), initial in self._fixed:
+                setattr(owner, name, initial.clone())
+
+    def _tensors(self) -> list[Tensor]:
+        return [*self._parameters, *(getattr(owner, name) for owner, name in self._shared)]
+
+    def _owner(self, name: str) -> nn.Module:
+        return self.module.get_submodule(name.rpartition(".")[0])
+
+    def _address(self, name: str) -> tuple[nn.Module, str]:
+        return self._owner(name), name.rpartition(".")[2]

@@ -1,0 +1,191 @@
+"""The loop over rounds, and the state that it carries from one to the next."""
+
+import copy
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.fabric import Fabric
+from lightning.pytorch import LightningModule
+
+from fl_lightning.engine import commit
+from fl_lightning.engine.aggregation import Aggregator
+from fl_lightning.engine.callback import FederatedCallback
+from fl_lightning.engine.checkpoint import load_checkpoint, save_checkpoint
+from fl_lightning.engine.composition import Composition
+from fl_lightning.engine.contract import Capability
+from fl_lightning.engine.data import FederatedData
+from fl_lightning.engine.evaluation import Evaluator
+from fl_lightning.engine.layout import FlatModel, flatten
+from fl_lightning.engine.options import FederationOptions, LocalWork
+from fl_lightning.engine.preparation import cohorts_of, prepare_module
+from fl_lightning.engine.processes import Processes
+from fl_lightning.engine.reporting import Metrics, Outcome, Reporter, RoundReport, last_values
+from fl_lightning.engine.rounds import RoundRunner
+from fl_lightning.engine.sampling import Batching
+from fl_lightning.engine.setup import Setup
+from fl_lightning.engine.stacked import choose_trainer
+from fl_lightning.engine.streams import Streams
+from fl_lightning.errors import UserError
+from fl_lightning.privacy.ledger import Ledger
+
+
+class Loop:
+    def __init__(
+        self,
+        module: LightningModule,
+        data: FederatedData,
+        *,
+        options: FederationOptions,
+        work: LocalWork,
+        callbacks: Sequence[FederatedCallback],
+        streams: Streams,
+        fabric: Fabric,
+    ) -> None:
+        self.options, self.data, self.processes = options, data, Processes(fabric)
+        self.callbacks = Composition(callbacks)
+        cohorts = cohorts_of(options, data)
+        poisson = self.callbacks.needs(Capability.POISSON_BATCHES)
+        batchings = [Batching.of(len(client), work, poisson=poisson) for client in data.clients]
+        prepare_module(module, data, fabric, batchings[0])
+        self.model = FlatModel(module, with_buffers=not self.callbacks.needs(Capability.NO_BUFFERS))
+        self.evaluator = Evaluator(self.model, module, fabric.autocast, data.task)
+        self.setup = Setup(
+            rounds=options.rounds,
+            protocol=options.protocol,
+            cohorts=cohorts,
+            batchings=batchings,
+            streams=streams,
+            ledger=Ledger(),
+            _model=self.model,
+            _evaluator=self.evaluator,
+            _composition=self.callbacks,
+            _public=lambda: data.public,
+        )
+        precision = fabric.strategy.precision
+        self.engine, trainer = choose_trainer(options.engine, self.model, module, data, self.setup, precision)
+        self.runner = RoundRunner(
+            setup=self.setup, callbacks=self.callbacks, clients=data.clients, trainer=trainer, processes=self.processes
+        )
+        self.aggregator = Aggregator(options, self.model.layout, self.model.device)
+        self.weights = self.model.read()
+        self.history: list[Metrics] = []
+        for callback in self.callbacks:
+            callback.on_federation_start(self.setup)
+
+    def run(self, reporters: Sequence[Reporter], checkpoint: Path | None) -> Outcome:
+        if self.processes.rank > 0:
+            reporters, checkpoint = (), None
+        for reporter in reporters:
+            reporter.on_start(self.outcome())
+        rounds, unsaved, finished = self.options.rounds, None, False
+        try:
+            if checkpoint and not self.history:
+                save_checkpoint(checkpoint, self.state_dict())
+            for number in range(len(self.history) + 1, rounds + 1):
+                report = self._round(number)
+                self.history.append(report.metrics)
+                for reporter in reporters:
+                    reporter.on_round(report)
+                if checkpoint and (number % self.options.checkpoint_every == 0 or number == rounds):
+                    save_checkpoint(checkpoint, self.state_dict())
+                    unsaved = None
+                elif checkpoint:
+                    # A stop may come in the middle of the next commit, so the state is copied while it is whole.
+                    unsaved = copy.deepcopy(self.state_dict(), {id(row): row for row in self.history})
+            # A process that failed in the last round must not leave the others reporting success.
+            self.processes.gather(None)
+            finished = True
+        finally:
+            self.model.load(self.weights)
+            if checkpoint and unsaved:
+                save_checkpoint(checkpoint, unsaved)
+            outcome = self.outcome()
+            for reporter in reporters:
+                reporter.on_end(outcome, finished)
+        return outcome
+
+    def _round(self, number: int) -> RoundReport:
+        started = time.perf_counter()
+        streams = Streams(self.setup.streams.seed, number, secure=self.setup.streams.secure)
+        cohort = self.setup.cohorts.draw(streams)
+        if streams.secure:
+            cohort = self.processes.from_first(cohort)
+        result = self.runner.run_round(self.runner.open(number, self.weights, cohort))
+        commit.probe(self.runner, result)
+        report = commit.commit(self.runner, result, self.history[-1] if self.history else {})
+        self.weights = self.aggregator.step(self.weights, result.total)
+        if self.weights.is_cuda:
+            torch.cuda.synchronize(self.weights.device)
+        report.metrics["time/round_seconds"] = time.perf_counter() - started
+
+        last = number == self.options.rounds
+        evaluating = last or number % self.options.eval_every == 0
+        if evaluating:
+            streams.seed_globals("evaluation", device=self.model.device)
+            report.metrics |= self._evaluate()
+        if self.processes.rank == 0:
+            commit.score(
+                self.callbacks,
+                result,
+                report,
+                weights=self.weights,
+                data=self.data,
+                evaluator=self.evaluator,
+                evaluating=evaluating,
+                last=last,
+            )
+        return report
+
+    def _evaluate(self) -> Metrics:
+        data, metrics = self.data, {}
+        if data.test is not None:
+            scores = self.evaluator.score(self.weights, data.test, self.processes)
+            metrics = {f"global/{name}": value for name, value in scores.items()}
+        if self.processes.rank > 0:
+            return metrics
+        by_client = {client: self.evaluator.score(self.weights, test) for client, test in data.client_tests.items()}
+        if data.site_names:
+            for client, scores in by_client.items():
+                metrics |= {f"site/{data.site_names[client]}/{name}": value for name, value in scores.items()}
+        if accuracies := [scores["accuracy"] for scores in by_client.values() if "accuracy" in scores]:
+            metrics["clients/mean_accuracy"] = sum(accuracies) / len(accuracies)
+            metrics["clients/worst_accuracy"] = min(accuracies)
+        return metrics
+
+    def outcome(self) -> Outcome:
+        return Outcome(
+            history=list(self.history),
+            privacy=self.setup.ledger.statements(),
+            findings=list(commit.findings(self.callbacks, last_values(self.history))),
+            engine=self.engine,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "round": len(self.history),
+            "weights": self.model.layout.named(self.weights),
+            "aggregator": self.aggregator.state_dict(),
+            "callbacks": {callback.key: callback.state_dict() for callback in self.callbacks},
+            "ledger": self.setup.ledger.state_dict(),
+            "history": list(self.history),
+        }
+
+    def resume(self, path: Path) -> None:
+        state = load_checkpoint(path)
+        shapes = {name: tensor.shape for name, tensor in self.model.layout.named(self.weights).items()}
+        if shapes != {name: tensor.shape for name, tensor in state["weights"].items()}:
+            raise UserError(f"the checkpoint {path} holds another model than this one")
+        if set(state["callbacks"]) != {callback.key for callback in self.callbacks}:
+            raise UserError(f"the checkpoint {path} was made with other callbacks: {list(state['callbacks'])}")
+        if state["round"] > self.options.rounds:
+            raise UserError(f"the run is at round {state['round']}, past federation.rounds={self.options.rounds}")
+        self.weights = flatten(state["weights"][name] for name in shapes).to(self.weights)
+        self.history = state["history"]
+        self.aggregator.load_state_dict(state["aggregator"])
+        self.setup.ledger.load_state_dict(state["ledger"])
+        for callback in self.callbacks:
+            callback.load_state_dict(state["callbacks"][callback.key])
+            callback.on_resume(self.setup)

@@ -1,0 +1,40 @@
+"""Reads every form that `configure_optimizers` can return."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from fl_lightning.errors import UserError
+
+
+def configured_optimizer(module: LightningModule) -> tuple[Optimizer, list[LRSchedulerConfig]]:
+    name = type(module).__name__
+    if not module.automatic_optimization:
+        raise UserError(f"{name} uses manual optimization, which is not supported; return the loss from training_step")
+    optimizers, schedulers = _parts(module.configure_optimizers())
+    if len(optimizers) != 1:
+        raise UserError(f"{name}.configure_optimizers gives {len(optimizers)} optimizers; exactly one is supported")
+    return optimizers[0], schedulers
+
+
+def _parts(value: Any, monitor: str | None = None) -> tuple[list[Optimizer], list[LRSchedulerConfig]]:
+    if value is None:
+        return [], []
+    if isinstance(value, Optimizer):
+        return [value], []
+    if isinstance(value, Mapping) and "optimizer" in value:
+        return _parts([value["optimizer"], value.get("lr_scheduler")], value.get("monitor"))
+    if isinstance(value, list | tuple):
+        parts = [_parts(item, monitor) for item in value]
+        return [each for part in parts for each in part[0]], [each for part in parts for each in part[1]]
+    options: dict[str, Any] = dict(value) if isinstance(value, Mapping) else {"scheduler": value}
+    if not hasattr(options.get("scheduler"), "optimizer"):
+        raise UserError(f"configure_optimizers returned {value!r}, which is neither an optimizer nor a scheduler")
+    known = {name: option for name, option in options.items() if name in LRSchedulerConfig.__dataclass_fields__}
+    config = LRSchedulerConfig(**{"monitor": monitor, **known})
+    config.reduce_on_plateau = config.reduce_on_plateau or isinstance(config.scheduler, ReduceLROnPlateau)
+    return [], [config]

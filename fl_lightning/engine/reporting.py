@@ -1,0 +1,69 @@
+"""What a run tells the outside, and the interface of those who listen."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fl_lightning.privacy.ledger import Statement
+
+Metrics = dict[str, Any]
+"""Numbers by flat name. An epsilon without a guarantee is None, and an attack may name its setting in words."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One line of the closing table."""
+
+    subject: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows for a logger's table. A cell is a number, a text or a uint8 picture (H, W, 3)."""
+
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+
+
+@dataclass(kw_only=True)
+class RoundReport:
+    round: int
+    metrics: Metrics = field(default_factory=dict)
+    pictures: dict[str, np.ndarray] = field(default_factory=dict)
+    """uint8 (H, W, 3). Pictures and tables may show the clients' examples."""
+    tables: dict[str, Table] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class Outcome:
+    """A run so far."""
+
+    history: list[Metrics]
+    """One row a round."""
+    privacy: list[Statement]
+    findings: list[Finding]
+    engine: str
+
+    @property
+    def metrics(self) -> Metrics:
+        """The last value of every metric."""
+        return last_values(self.history)
+
+
+def last_values(history: Sequence[Metrics]) -> Metrics:
+    return {name: value for row in history for name, value in row.items()}
+
+
+class Reporter:
+    """Listens to a run, in the first process only."""
+
+    def on_start(self, outcome: Outcome) -> None:
+        """Everything has been checked, and training begins. After a resume the history holds the earlier rounds."""
+
+    def on_round(self, report: RoundReport) -> None: ...
+
+    def on_end(self, outcome: Outcome, finished: bool) -> None:
+        """Also called, with `finished` false, when the run stops early."""

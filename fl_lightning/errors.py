@@ -1,0 +1,29 @@
+"""The errors that name a cause the user can act on. The CLI prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in the settings, the data or the files. The CLI exits with status 2."""
+
+
+class SettingError(UserError):
+    """One setting has a bad value. The app puts the config section in front of its name."""
+
+
+class RunError(RuntimeError):
+    """Training cannot go on. The last checkpoint stands, and the CLI exits with status 1."""
+
+
+class DivergedError(RunError):
+    """An update is not finite, or does not fit its encoding."""
+
+
+def unknown(kind: str, name: object, valid: Iterable[str], prefix: str = "") -> UserError:
+    """The error for a name that does not exist, with the nearest one that does."""
+    names = list(valid)
+    nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0.5)
+    if nearest:
+        return UserError(f"unknown {kind} '{prefix}{name}'; did you mean '{prefix}{nearest[0]}'?")
+    return UserError(f"unknown {kind} '{prefix}{name}'; choose from: {', '.join(names) or '(there are none)'}")

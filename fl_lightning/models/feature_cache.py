@@ -1,0 +1,52 @@
+"""A frozen backbone's features, computed once for each image and kept on disk."""
+
+import hashlib
+import logging
+import uuid
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fl_lightning.models.backbones import Backbone
+
+log = logging.getLogger(__name__)
+
+IMAGES_PER_FILE = 256
+IMAGES_PER_PASS = 8
+
+
+def cached_features(backbone: Backbone, pixels: Tensor, cache: Path) -> Tensor:
+    """The features of uint8 images (N, C, H, W).
+
+    Images are looked up by content, so any seed, split or subset shares one cache, and an interrupted
+    pass goes on where it stopped.
+    """
+    folder = cache / backbone.fingerprint()
+    folder.mkdir(parents=True, exist_ok=True)
+    known: dict[str, Tensor] = {}
+    for path in folder.glob("*.pt"):
+        stored = torch.load(path, weights_only=True)
+        known.update(zip(stored["keys"], stored["features"], strict=True))
+
+    keys = [_key(image) for image in pixels]
+    missing = [index for index, key in enumerate(keys) if key not in known]
+    for start in range(0, len(missing), IMAGES_PER_FILE):
+        log.info("Computing backbone features, kept in %s: %d of %d", folder, start, len(missing))
+        indices = missing[start : start + IMAGES_PER_FILE]
+        new_keys, features = [keys[index] for index in indices], _extract(backbone, pixels[indices])
+        partial = folder / f"{uuid.uuid4().hex}.part"
+        torch.save({"keys": new_keys, "features": features}, partial)
+        partial.replace(partial.with_suffix(".pt"))
+        known.update(zip(new_keys, features, strict=True))
+    return torch.stack([known[key] for key in keys])
+
+
+def _key(image: Tensor) -> str:
+    return hashlib.sha256(str(tuple(image.shape)).encode() + image.contiguous().numpy().tobytes()).hexdigest()[:32]
+
+
+@torch.no_grad()
+def _extract(backbone: Backbone, pixels: Tensor) -> Tensor:
+    like = backbone.mean
+    return torch.cat([backbone(part.to(like) / 127.5 - 1).float().cpu() for part in pixels.split(IMAGES_PER_PASS)])
