@@ -55,6 +55,8 @@ def describe(cls: type, field: dataclasses.Field) -> str:
 
 def _checked(cls: type, field: dataclasses.Field, given: Any) -> Any:
     hint = _hint(cls, field.name)
+    takes_list = list in map(typing.get_origin, (hint, *typing.get_args(hint)))
+    given = [given] if takes_list and isinstance(given, int | str) and not isinstance(given, bool) else given
     try:
         value = _adapter(hint).validate_python(given)
     except ValidationError as error:

@@ -11,7 +11,7 @@ from typing import Any
 from fl_lightning.app.config_files import leaves, load_layers, merged, read_yaml
 from fl_lightning.app.run_folder import RunFolder, default_path, locked
 from fl_lightning.app.schema import Config, values_of
-from fl_lightning.errors import UserError
+from fl_lightning.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
 
@@ -109,8 +109,11 @@ def run(config: Config, folder: RunFolder | None, *, name: str = "run", resuming
         ]
         log.info("Training %d clients with the %s engine, into %s", len(data.clients), loop.engine, folder.path)
         try:
-            loop.run(reporters, folder.checkpoint)
+            outcome = loop.run(reporters, folder.checkpoint)
         except KeyboardInterrupt:
             log.info("Stopped. Go on with: --resume %s", shlex.quote(str(folder.path)))
             raise
         print(f"Results are in {folder.path}")
+        for finding in outcome.findings:
+            if finding.alarm:
+                raise RunError(finding.text)

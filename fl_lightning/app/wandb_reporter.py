@@ -1,14 +1,12 @@
 """Sends a run to Weights & Biases. Nothing that goes wrong there stops training, and it never prompts."""
 
 import logging
-import netrc
 import os
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -36,14 +34,11 @@ def resolve_mode(section: WandbSection) -> str:
 
 
 def _logged_in() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
     import wandb
 
-    try:
-        return urlsplit(wandb.setup().settings.base_url).netloc in netrc.netrc(os.environ.get("NETRC")).hosts
-    except (OSError, netrc.NetrcParseError):
-        return False
+    with tolerating_outage():
+        return wandb.login(prompt=False, verify=False)
+    return False
 
 
 @contextmanager
@@ -63,9 +58,9 @@ def start_run(section: WandbSection, folder: Path, config: Mapping[str, Any]) ->
 
     id_file = folder / "wandb" / "run_id"
     run_id = os.environ.get("WANDB_RUN_ID") or (id_file.exists() and id_file.read_text()) or secrets.token_hex(4)
-    options = {"silent": True, "console": "off", "save_code": False, "init_timeout": TIMEOUT_SECONDS}
-    if "finish_timeout" in wandb.Settings.model_fields:
-        options["finish_timeout"] = 4 * TIMEOUT_SECONDS
+    settings = wandb.Settings(
+        silent=True, console="off", save_code=False, init_timeout=TIMEOUT_SECONDS, finish_timeout=4 * TIMEOUT_SECONDS
+    )
     attempt: Any
     for attempt in dict.fromkeys([mode, "offline"]):
         try:
@@ -81,7 +76,7 @@ def start_run(section: WandbSection, folder: Path, config: Mapping[str, Any]) ->
                 name=section.name or folder.resolve().name,
                 config=dict(config),
                 resume="allow" if attempt == "online" else None,
-                settings=wandb.Settings(**options),  # type: ignore[arg-type]
+                settings=settings,
             )
         except Exception as error:
             log.warning("W&B could not start %s, and the run goes on: %s", attempt, " ".join(str(error).split())[:300])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -13,10 +13,13 @@ from fl_lightning.errors import UserError, unknown
 from fl_lightning.settings import Settings
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from fl_lightning.engine.messages import Message, Sum
     from fl_lightning.engine.reporting import Finding
     from fl_lightning.engine.scoring import Scoring
     from fl_lightning.engine.setup import Setup
+    from fl_lightning.engine.streams import Streams
     from fl_lightning.engine.views import Commit, Delivery, Probe, Server, Tap, Turn
 
 
@@ -70,6 +73,10 @@ class FederatedCallback(Settings, Callback):
         """Server: numbers that go to every client beside the model. `range` is the largest value a message holds."""
         return {}
 
+    def on_sample(self, cohort: Sequence[int], streams: Streams) -> Mapping[int, Callable[[], Tensor]]:
+        """Made-up clients that join the round, with ids past the real ones. Each uploads the increment it returns."""
+        return {}
+
     def on_broadcast(self, delivery: Delivery) -> None:
         """Server: may replace one client's weights, or put a module in front of its model."""
 
@@ -107,7 +114,7 @@ class FederatedCallback(Settings, Callback):
         """Advances the callback's state, spends privacy budget and logs. Runs in every process."""
 
     def on_score(self, scoring: Scoring) -> None:
-        """Compares what an adversary got with the ground truth. Runs in the first process only."""
+        """Compares what an adversary got with the ground truth. Runs in the first process only, and may keep tallies."""
 
     def findings(self, metrics: Mapping[str, Any]) -> Iterable[Finding]:
         """Plain words for the closing table, from the last value of each of this callback's metrics."""

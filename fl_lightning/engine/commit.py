@@ -23,7 +23,7 @@ def probe(runner: RoundRunner, result: RoundResult) -> None:
         return replayed.total
 
     for callback in runner.callbacks.having("on_probe"):
-        view = Probe(server=result.server, replay=partial(replay, callback.key))
+        view = Probe(server=result.server, batchings=runner.setup.batchings, replay=partial(replay, callback.key))
         result.notes[callback.key].probed = callback.on_probe(view)
 
 

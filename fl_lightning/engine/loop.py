@@ -55,8 +55,10 @@ class Loop:
         self.setup = Setup(
             rounds=options.rounds,
             protocol=options.protocol,
+            precision=fabric.strategy.precision.precision,
             cohorts=cohorts,
             batchings=batchings,
+            initial=self.model.read(),
             streams=streams,
             ledger=Ledger(),
             _model=self.model,
@@ -70,7 +72,7 @@ class Loop:
             setup=self.setup, callbacks=self.callbacks, clients=data.clients, trainer=trainer, processes=self.processes
         )
         self.aggregator = Aggregator(options, self.model.layout, self.model.device)
-        self.weights = self.model.read()
+        self.weights = self.setup.initial
         self.history: list[Metrics] = []
         for callback in self.callbacks:
             callback.on_federation_start(self.setup)

@@ -6,15 +6,16 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from lightning.fabric import Fabric
 from lightning.fabric.utilities import move_data_to_device
+from lightning.pytorch import Trainer
 from torch import Tensor
 
 T = TypeVar("T")
 
 
 class Processes:
-    def __init__(self, fabric: Fabric | None = None) -> None:
-        self.rank = fabric.global_rank if fabric is not None else 0
-        self.count = fabric.world_size if fabric is not None else 1
+    def __init__(self, launcher: Fabric | Trainer | None = None) -> None:
+        self.rank = launcher.global_rank if launcher is not None else 0
+        self.count = launcher.world_size if launcher is not None else 1
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, in order of rank."""

@@ -18,6 +18,8 @@ class Finding:
 
     subject: str
     text: str
+    alarm: bool = False
+    """A guarantee was refuted. The command then exits with status 1."""
 
 
 @dataclass(frozen=True)

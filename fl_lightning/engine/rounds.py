@@ -51,14 +51,20 @@ class RoundRunner:
     processes: Processes
 
     def open(self, number: int, weights: Tensor, cohort: Sequence[int], stream_key: str = "") -> Server:
+        streams = replace(self.setup.streams, round=number, key=stream_key)
         equal = self.callbacks.needs(Capability.EQUAL_WEIGHTS)
+        counts = {client: 1 if equal else self.setup.batchings[client].records for client in cohort}
+        made_up: dict[int, Callable[[], Tensor]] = {}
+        for callback in self.callbacks.having("on_sample"):
+            made_up |= callback.on_sample(cohort, streams)
         return Server(
             round=number,
-            cohort=tuple(cohort),
+            cohort=(*cohort, *made_up),
             weights=weights,
-            counts={client: 1 if equal else self.setup.batchings[client].records for client in cohort},
+            counts=counts | dict.fromkeys(made_up, 1),
             announced={name: value for each in self.callbacks for name, value in each.announce().items()},
-            streams=replace(self.setup.streams, round=number, key=stream_key),
+            made_up=made_up,
+            streams=streams,
         )
 
     def run_round(self, server: Server, turns: Iterable[Turn] | None = None, alter: Alter | None = None) -> RoundResult:
@@ -94,7 +100,8 @@ class RoundRunner:
     def replay(self, server: Server, name: str, alter: Alter) -> RoundResult:
         """The same cohort, data and defences with other models and fresh noise, up to the sum."""
         rehearsal = replace(self, callbacks=self.callbacks.defences())
-        return rehearsal.run_round(rehearsal.open(server.round, server.weights, server.cohort, name), alter=alter)
+        cohort = [client for client in server.cohort if client not in server.made_up]
+        return rehearsal.run_round(rehearsal.open(server.round, server.weights, cohort, name), alter=alter)
 
     def deliver(self, client: int, server: Server, alter: Alter | None = None) -> Turn:
         delivery = Delivery(client=client, server=server, weights=server.weights)
@@ -103,25 +110,27 @@ class RoundRunner:
             callback.on_broadcast(delivery)
         if alter is not None:
             alter(delivery)
-        data, layout, received = self.clients[client], self.setup.layout, delivery.weights
+        like = 0 if client in server.made_up else client
+        data, layout, received = self.clients[like], self.setup.layout, delivery.weights
         if delivery.front is not None:
             delivery.front.to(received)
             added = {f"front.{name}": each for name, each in delivery.front.named_parameters() if each.requires_grad}
             layout = replace(layout, injected=entries_of(added.items()))
-            data, received = data.raw(), flatten([*added.values(), received])
-        batching = self.setup.batchings[client]
+            data = data.raw() if getattr(delivery.front, "reads_inputs", True) else data
+            received = flatten([*added.values(), received])
         return Turn(
             client=client,
             delivery=delivery,
             data=data,
-            batching=batching,
+            batching=self.setup.batchings[like],
             layout=layout,
             received=received,
             trained=received,
         )
 
     def _train(self, server: Server, alter: Alter | None) -> Iterator[Turn]:
-        groups, batchings = self.trainer.groups(server.cohort), self.setup.batchings
+        real = [client for client in server.cohort if client not in server.made_up]
+        groups, batchings = self.trainer.groups(real), self.setup.batchings
         costs = [sum(batchings[client].steps * batchings[client].batch_size for client in group) for group in groups]
         for group in self.processes.my_part(groups, costs):
             turns = [self.deliver(client, server, alter) for client in group]
@@ -129,6 +138,10 @@ class RoundRunner:
                 turn.epochs = turn.batching.draw(server.streams, turn.client)
             self.trainer.train(turns, self.callbacks)
             yield from turns
+        for client in list(server.made_up)[self.processes.rank :: self.processes.count]:
+            turn = self.deliver(client, server)
+            turn.trained = turn.received + server.made_up[client]()
+            yield turn
 
     def _upload(self, turn: Turn, notes: dict[str, Notes]) -> Message:
         for callback in self.callbacks.having("on_local_end"):
@@ -199,7 +212,7 @@ class RoundRunner:
 
     def _release(self, total: Sum, server: Server, notes: dict[str, Notes]) -> Sum:
         for callback in self.callbacks.having("on_release"):
-            released = callback.on_release(total, server)
+            released = callback.on_release(total.copy() if callback.contract.attack else total, server)
             if server.streams.secure:
                 # Each process drew other noise from its operating system, and they must agree on one model.
                 values, released = self.processes.from_first(on_cpu((total.values, released)))

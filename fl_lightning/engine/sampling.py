@@ -48,8 +48,8 @@ class Batching:
     batch_size: int
     """The nominal examples in an optimizer step: public, unlike the number really drawn."""
     steps: int
-    passes: int
-    """The epochs that a round begins."""
+    passes: float
+    """The epochs that a round begins; a fraction where several rounds make an epoch."""
     poisson: bool = False
     uses_per_pass: int | None = 1
     """The most that one record counts in an epoch of ordinary batches. None: there is no such bound."""
@@ -69,7 +69,7 @@ class Batching:
         per_epoch = math.ceil(self.records / self.batch_size)
         stream = streams.private("batches", client) if self.poisson else streams.shared("batches", client)
         epochs = []
-        for epoch in range(self.passes):
+        for epoch in range(int(self.passes)):
             count = min(per_epoch, self.steps - epoch * per_epoch)
             if self.poisson:
                 epochs.append([torch.where(stream.uniform(self.records) < self.rate)[0] for _ in range(count)])

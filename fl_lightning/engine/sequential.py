@@ -107,32 +107,31 @@ class _Fit:
     def _batch(self, index: int, positions: Tensor) -> None:
         self.turn.batch_is_empty = not len(positions)
         self.trainer.examples = max(len(positions), 1)
-        self.trainer.gradients_supplied = False
+        self.trainer.skip_backward = self.trainer.skip_step = False
         batch = self.turn.data.batch(positions if len(positions) else positions.new_zeros(1))
         batch = placed(self.host.on_before_batch_transfer(batch, 0), self.model.device, self.model.dtype)
         batch = self.host.on_after_batch_transfer(batch, 0)
         self._call("on_train_batch_start", batch, index)
         self.output: Any = None
-        scaler = None if self.trainer.gradients_supplied else self.scaler
-        if scaler is None:
+        if self.scaler is None:
             epoch = self.trainer.current_epoch
-            self.host.optimizer_step(epoch, index, self.optimizer, lambda: self._gradients(batch, index, None))
-        elif self._gradients(batch, index, scaler) is not None:
-            scaler.step(self.optimizer)
-            scaler.update()
+            self.host.optimizer_step(epoch, index, self.optimizer, lambda: self._gradients(batch, index))
+        elif self._gradients(batch, index) is not None:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
         self.trainer.global_step += 1
         self._schedule("step", self.trainer.global_step)
         self._call("on_train_batch_end", self.output, batch, index)
 
-    def _gradients(self, batch: Any, index: int, scaler: torch.amp.GradScaler | None) -> Tensor | None:
-        loss = None
-        if not (self.trainer.gradients_supplied or self.turn.batch_is_empty):
+    def _gradients(self, batch: Any, index: int) -> Tensor | None:
+        loss, scaler = None, self.scaler
+        if not (self.trainer.skip_step or self.turn.batch_is_empty):
             with self.autocast():
                 self.output = call_step(self.module.training_step, batch, index)
             loss = loss_of(self.output)
         self._call("on_before_zero_grad", self.optimizer)
         self.optimizer.zero_grad()
-        if loss is not None:
+        if loss is not None and not self.trainer.skip_backward:
             self._call("on_before_backward", loss)
             (loss if scaler is None else scaler.scale(loss)).backward()
             self._call("on_after_backward")

@@ -25,9 +25,11 @@ class Setup:
     rounds: int | None
     """None where a stock Trainer has no planned end."""
     protocol: str
+    precision: str
     cohorts: Cohorts
     batchings: Sequence[Batching]
     """Each client's size and local work, which are taken as public."""
+    initial: Tensor
     streams: Streams
     ledger: Ledger
     _model: FlatModel
@@ -50,9 +52,7 @@ class Setup:
 
     def build(self, weights: Tensor) -> LightningModule:
         """A private copy of the module that holds these weights."""
-        module = self._evaluator.module
-        attached = {id(module._trainer): None} if module._trainer is not None else {}
-        clone = copy.deepcopy(module, attached)
+        clone = copy.deepcopy(self._evaluator.module)
         FlatModel(clone, with_buffers=bool(self.layout.buffers)).load(weights)
         return clone
 

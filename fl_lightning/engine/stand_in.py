@@ -32,8 +32,8 @@ class StandInTrainer:
         self.loggers: list = []
         self.optimizers: list = []
         self.lr_scheduler_configs: list = []
-        self.gradients_supplied = False
-        """A callback that computes the step's gradients by itself sets this, and the module's own pass is skipped."""
+        self.skip_backward = self.skip_step = False
+        """A callback that computes a step's gradients by itself sets these, to spare the module's own pass."""
         self.examples = 1
         self.callback_metrics: dict[str, Any] = {}
         self._logged: dict[str, list[tuple[Any, int]]] = defaultdict(list)

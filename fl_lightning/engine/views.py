@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,10 +28,16 @@ class Server:
     counts: Mapping[int, int]
     """Each client's weight in the mean, before normalizing."""
     announced: Mapping[str, float]
+    made_up: Mapping[int, Callable[[], Tensor]]
+    """The increments of the cohort's made-up clients."""
     streams: Streams
 
     def share(self, client: int) -> float:
-        return self.counts[client] / sum(self.counts.values())
+        return self.counts[client] / self._total
+
+    @cached_property
+    def _total(self) -> int:
+        return sum(self.counts.values())
 
 
 @dataclass(kw_only=True)
@@ -42,7 +49,10 @@ class Delivery:
     weights: Tensor
     """Assign a new vector to send this client other weights."""
     front: nn.Module | None = None
-    """A module that the client's inputs pass first. Its parameters are trained and sent back with the model's."""
+    """A module that the client's inputs pass first. Its parameters are trained and sent back with the model's.
+
+    It gets real inputs rather than cached features, unless it has `reads_inputs = False`.
+    """
 
 
 @dataclass(kw_only=True)
@@ -64,6 +74,8 @@ class Turn:
     """The current Poisson draw is empty, and the batch holds a placeholder that must not count."""
     logged: dict[str, float] = field(default_factory=dict)
     records: dict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    planted: list[tuple[nn.Parameter, Tensor]] = field(default_factory=list)
+    """Gradients of made-up records in the current step, one a row, that count like those of real ones."""
     scratch: dict[str, Any] = field(default_factory=dict)
     """For what a callback carries between its hooks within the turn. It is never gathered or saved."""
 
@@ -106,6 +118,8 @@ class Probe:
     """Lets a malicious server try other models on this round's cohort, without training or spending budget."""
 
     server: Server
+    batchings: Sequence[Batching]
+    """Each client's work in a replay."""
     replay: Callable[[str, Callable[[Delivery], None]], Sum]
     """Runs the round again under a name, altering each delivery, and returns what the server would sum."""
 

@@ -79,6 +79,8 @@ def mlp(shape: Shape, classes: int, norm: str = "none") -> nn.Sequential:
 
 
 class ResidualBlock(nn.Module):
+    keeps_examples_apart = True
+
     def __init__(self, channels: int, out: int, stride: int, norm: str) -> None:
         super().__init__()
         self.body = nn.Sequential(

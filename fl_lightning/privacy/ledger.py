@@ -1,6 +1,7 @@
 """The ledger: what each mechanism spent, and the statement that follows from it."""
 
 import functools
+import logging
 import math
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -9,6 +10,8 @@ import numpy as np
 
 from fl_lightning.errors import RunError
 from fl_lightning.privacy.accounting import Gaussian, conversion, epsilon_of
+
+log = logging.getLogger(__name__)
 
 History = tuple[tuple[float, float, int], ...]
 """One party's (noise multiplier, rate, steps), merged and sorted."""
@@ -68,6 +71,7 @@ class _Account:
     gaussian: dict[int, History] = field(default_factory=dict)
     pure: dict[int, float] = field(default_factory=dict)
     worst: float = 0.0
+    suspended: str | None = None
 
 
 class Ledger:
@@ -81,9 +85,15 @@ class Ledger:
     ) -> None:
         """`void` says why there is no guarantee. `preset` is a Renyi filter's (order, epsilon), which is enforced."""
         self._accounts[key] = _Account(claim, void, preset)
+        if void is not None:
+            log.warning("%s gives no guarantee: %s.", key, void)
 
     def void(self, key: str, reason: str) -> None:
         self._accounts[key].reason = self._accounts[key].reason or reason
+
+    def suspend(self, key: str, reason: str) -> None:
+        """Withholds the guarantee without voiding it: the reason is not saved, so a resumed run has it back."""
+        self._accounts[key].suspended = reason
 
     def spend(self, key: str, event: Gaussian, party: int = EVERYONE) -> None:
         account = self._accounts[key]
@@ -109,7 +119,7 @@ class Ledger:
 
     def epsilon(self, key: str) -> float | None:
         account = self._accounts[key]
-        return account.worst if account.reason is None and math.isfinite(account.worst) else None
+        return account.worst if not (account.reason or account.suspended) and math.isfinite(account.worst) else None
 
     def statements(self) -> list[Statement]:
         return [
@@ -117,7 +127,7 @@ class Ledger:
                 **asdict(account.claim),
                 callback=key,
                 epsilon=self.epsilon(key),
-                reason=account.reason or (None if math.isfinite(account.worst) else "it adds no noise"),
+                reason=account.reason or account.suspended or (None if math.isfinite(account.worst) else "it adds no noise"),
             )
             for key, account in self._accounts.items()
         ]

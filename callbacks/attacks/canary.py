@@ -1,0 +1,171 @@
+"""An empirical test of a privacy statement in one run (Steinke, Nasr and Jagielski 2023)."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from fl_lightning.engine.callback import FederatedCallback
+from fl_lightning.engine.contract import Capability, Contract, Stage
+from fl_lightning.engine.messages import Message, Sum
+from fl_lightning.engine.reporting import Finding
+from fl_lightning.engine.setup import Setup
+from fl_lightning.engine.streams import Streams
+from fl_lightning.engine.views import Commit, Delivery, Server, turn_of
+from fl_lightning.errors import SettingError, UserError
+from fl_lightning.privacy.auditing import epsilon_lower_bound
+from fl_lightning.settings import setting
+
+
+class _Perch(nn.Module):
+    """Weights that the model never uses, so that only canaries and noise move them."""
+
+    reads_inputs = False
+    keeps_examples_apart = True
+
+    def __init__(self, canaries: int) -> None:
+        super().__init__()
+        self.unused = nn.Linear(canaries, 1, bias=False)
+        nn.init.zeros_(self.unused.weight)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return inputs
+
+
+@dataclass(kw_only=True, eq=False)
+class CanaryAudit(FederatedCallback):
+    """Plants canaries by coin flips, guesses which are in, and turns the score into a lower bound on epsilon.
+
+    A canary is a made-up record's gradient or a made-up client's update, whichever the statement protects: one
+    coordinate, far above the clip. It goes through the real clipping and noise, and is looked for where the
+    statement's adversary stands. A bound above the claim refutes it; a bound below confirms nothing. Canaries change
+    the model, so give them a run of their own.
+
+    Example:
+        Federation(callbacks=[DPSGD(target_epsilon=1), CanaryAudit(canaries=1000)])
+    """
+
+    key = "canary"
+    contract = Contract(Stage.COMMIT, needs={Capability.SEVERAL_CLIENTS}, attack=True)
+
+    canaries: int = setting(1000, "More canaries can prove a larger bound", at_least=2, at_most=20_000)
+    guesses: int | None = setting(None, "Guess only the clearest so many, fixed beforehand; null: all", at_least=2)
+    unit: Literal["record", "client"] | None = setting(None, "The statement to test; null: the run's first")
+    size: float = setting(100.0, "A canary's norm before clipping; keep it well above the clip", above=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.guesses or 0) > self.canaries:
+            raise SettingError(f"guesses ({self.guesses}) cannot be more than canaries ({self.canaries})")
+
+    def on_federation_start(self, setup: Setup) -> None:
+        statements = [each for each in setup.ledger.statements() if self.unit in (None, each.unit)]
+        if not statements:
+            raise UserError(f"{self.key} tests a privacy statement, and this run makes none; add dp_sgd or client_dp")
+        self._setup, self._claim = setup, statements[0]
+        self._records = self._claim.unit == "record"
+        self._sees_updates = self._claim.against == "server" and not setup.removers(Capability.INDIVIDUAL_UPDATES)
+        if not self._records and self.canaries > setup.layout.trained_size:
+            raise UserError(f"{self.key}: canaries must be at most the model's {setup.layout.trained_size} parameters")
+        stream = setup.streams.shared(self.key)
+        self._included = stream.uniform(self.canaries) < 0.5
+        self._coordinates = stream.permutation(setup.layout.trained_size)[: self.canaries].to(setup.device)
+        # The statement reports the largest budget, so the canaries live with the client that spends most.
+        rounds = setup.cohorts.appearances(Streams(setup.streams.seed), setup.rounds or 1)
+        exposure = [n * (work.steps * work.rate**2 if self._records else 1) for n, work in zip(rounds, setup.batchings, strict=True)]
+        self._host = exposure.index(max(exposure))
+        self.evidence = torch.zeros(self.canaries, dtype=torch.float64)
+
+    def on_broadcast(self, delivery: Delivery) -> None:
+        if self._records:
+            if delivery.front is not None:
+                raise UserError(f"{self.key} cannot run with another callback that injects layers; switch one off")
+            delivery.front = _Perch(self.canaries)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        turn = turn_of(trainer)
+        if not self._records or turn.client != self._host or not isinstance(turn.delivery.front, _Perch):
+            return
+        work, weight = turn.batching, turn.delivery.front.unused.weight
+        if work.poisson:
+            drawn = turn.streams.private(f"{self.key} {trainer.global_step}").uniform(self.canaries) < work.rate
+        else:
+            drawn = torch.arange(self.canaries) % math.ceil(work.records / work.batch_size) == batch_idx
+        present = torch.where(drawn & self._included)[0].to(weight.device)
+        turn.planted = [(weight, weight.new_zeros(len(present), self.canaries).scatter_(1, present[:, None], -self.size))]
+
+    def on_sample(self, cohort: Sequence[int], streams: Streams) -> Mapping[int, Callable[[], Tensor]]:
+        cohorts = self._setup.cohorts
+        if self._records:
+            return {}
+        if cohorts.poisson and self._claim.against != "server":
+            # Every process must draw the same, so this stream is seeded even under secure_noise.
+            present = streams.shared(self.key).uniform(self.canaries) < cohorts.rate
+        else:
+            present = torch.full((self.canaries,), self._host in cohort)
+        return {cohorts.clients + each: partial(self._increment, each) for each in torch.where(present)[0].tolist()}
+
+    def _increment(self, canary: int) -> Tensor:
+        """A canary that is out sends a blank update, which is the statement's neighbouring data set."""
+        increment = torch.zeros(self._setup.layout.size, device=self._setup.device)
+        increment[self._coordinates[canary]] = self.size * bool(self._included[canary])
+        return increment
+
+    def on_receive(self, update: Message, server: Server) -> Tensor | None:
+        if not self._sees_updates or update.sender is None:
+            return None
+        if self._records:
+            return update.values[: self.canaries].double() if update.sender == self._host else None
+        canary = update.sender - self._setup.cohorts.clients
+        return update.values[self._coordinates[canary]].double() if canary >= 0 else None
+
+    def on_release(self, total: Sum, server: Server) -> Tensor | None:
+        if self._sees_updates or not total.clients:
+            return None
+        return total.injected["front.unused.weight"][0].cpu() if self._records else total.values[self._coordinates].cpu()
+
+    def on_commit(self, commit: Commit) -> None:
+        evidence = self.evidence + (0 if commit.notes.released is None else commit.notes.released)
+        for sender, seen in commit.notes.received.items():
+            evidence[slice(None) if self._records else sender - self._setup.cohorts.clients] += seen
+        self.evidence = evidence
+        # One test at the planned end: looking after every round would multiply the false alarms.
+        if commit.round == self._setup.rounds:
+            self._conclude(commit)
+
+    def _conclude(self, commit: Commit) -> None:
+        guesses, ranked = self.guesses or self.canaries, self._included[self.evidence.argsort(stable=True)]
+        correct = int((~ranked[: guesses // 2]).sum() + ranked[guesses // 2 - guesses :].sum())
+        bound = partial(epsilon_lower_bound, self._claim.delta, canaries=self.canaries, guesses=guesses)
+        found, claimed = bound(correct=correct), commit.ledger.epsilon(self._claim.callback)
+        refuted = claimed is not None and found > claimed
+        if refuted:
+            commit.ledger.void(self._claim.callback, f"canaries prove epsilon above {found:.2f}, against {claimed:.3g} claimed")
+        results = {"epsilon_lower_bound": found, "most_provable": bound(correct=guesses), "claimed_epsilon": claimed}
+        for name, value in (results | {"correct": correct / guesses, "refuted": int(refuted)}).items():
+            commit.log(name, value)
+
+    def findings(self, metrics: Mapping[str, Any]) -> Iterable[Finding]:
+        if not metrics:
+            return
+        claimed, most = metrics["claimed_epsilon"], metrics["most_provable"]
+        text = f"{self.canaries} canaries prove epsilon is at least {metrics['epsilon_lower_bound']:.2f}"
+        text += f" (95% confidence; they could prove at most {most:.1f})"
+        if metrics["refuted"]:
+            yield Finding("Canary audit", f"THE GUARANTEE IS FALSE. {text}, but {claimed:.3g} was claimed.", alarm=True)
+        elif claimed is None:
+            yield Finding("Canary audit", f"{text}. No epsilon is claimed.")
+        else:
+            verdict = "Inconclusive" if most < claimed else "Not refuted"
+            yield Finding("Canary audit", f"{verdict}. {text}; the claim is {claimed:.3g}.")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"evidence": self.evidence}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.evidence = state_dict["evidence"]

@@ -1,0 +1,69 @@
+"""Finds images whose gradient matches an observed one: DLG (Zhu et al. 2019) and Geiping et al. (2020)."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Gradient = Callable[[Tensor], Tensor]
+"""The model's flat gradient for images in [0, 1], differentiable in the images."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    images: Tensor
+    mismatch: float
+    """The gradient loss alone: all that an attacker can choose a restart by."""
+
+
+def infer_labels(bias_gradient: Tensor, mean_prediction: Tensor, count: int, *, multilabel: bool) -> Tensor:
+    """Labels from the output bias's gradient, which is the mean of prediction minus label (Zhao et al. 2020)."""
+    if multilabel:
+        positives = (count * (mean_prediction - bias_gradient * len(bias_gradient))).round()
+        return (torch.arange(count).to(positives)[:, None] < positives).long()
+    if count == 1:
+        return bias_gradient.argmin()[None]
+    wanted, labels = count * (mean_prediction - bias_gradient), []
+    for _ in range(count):
+        labels.append(int(wanted.argmax()))
+        wanted[labels[-1]] -= 1
+    return torch.tensor(labels, device=bias_gradient.device)
+
+
+def total_variation(images: Tensor) -> Tensor:
+    return images.diff(dim=-1).abs().mean() + images.diff(dim=-2).abs().mean()
+
+
+def match_cosine(gradient: Gradient, target: Tensor, start: Tensor, iterations: int, smoothness: float) -> Fit:
+    """Signed Adam on the cosine distance plus total variation. It ignores the update's length, and so any clip."""
+    images, direction = start.clone().requires_grad_(), F.normalize(target.double(), dim=0, eps=1e-300).to(target)
+    optimizer = torch.optim.Adam([images], lr=0.05)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, iterations)
+    mismatch = torch.tensor(math.inf)
+    for _ in range(iterations):
+        mismatch = 1 - F.normalize(gradient(images), dim=0) @ direction
+        (step,) = torch.autograd.grad(mismatch + smoothness * total_variation(images), images)
+        images.grad = step.sign()
+        optimizer.step()
+        schedule.step()
+        images.detach().clamp_(0, 1)
+    return Fit(images.detach(), float(mismatch.detach()))
+
+
+def match_distance(gradient: Gradient, target: Tensor, start: Tensor, iterations: int) -> Fit:
+    """L-BFGS on the squared distance."""
+    images = start.clone().requires_grad_()
+    optimizer = torch.optim.LBFGS(
+        [images], max_iter=iterations, tolerance_grad=0, tolerance_change=0, line_search_fn="strong_wolfe"
+    )
+
+    def mismatch() -> Tensor:
+        loss = (gradient(images) - target).square().sum()
+        (images.grad,) = torch.autograd.grad(loss, images)
+        return loss.detach()
+
+    optimizer.step(mismatch)
+    return Fit(images.detach().clamp(0, 1), float(mismatch()))

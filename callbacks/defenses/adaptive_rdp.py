@@ -1,0 +1,150 @@
+"""RDP-FL (Ben Ouhiba, Kodia and Ben Azzouna): central noise that adapts from round to round."""
+
+import logging
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from fl_lightning.callbacks.defenses import guarantees, update_clipping
+from fl_lightning.engine.callback import FederatedCallback
+from fl_lightning.engine.messages import Message, Sum
+from fl_lightning.engine.reporting import Finding
+from fl_lightning.engine.setup import Setup
+from fl_lightning.engine.views import Commit, Server, Turn
+from fl_lightning.errors import UserError
+from fl_lightning.privacy.accounting import Gaussian
+from fl_lightning.privacy.renyi_filter import RenyiFilter
+from fl_lightning.settings import setting
+
+log = logging.getLogger(__name__)
+
+PAPER_EPSILON = 5.0
+FIRST_NOISE, LEAST_NOISE, MOST_NOISE = 1.5, 0.5, 3.0
+"""The certified schedule, in multiples of the constant noise that would meet the same target."""
+
+
+def first_sigma(sensitivity: float, alpha: float, delta: float) -> float:
+    """Eq. 3."""
+    return sensitivity / math.sqrt(2 * alpha * math.log(1 / delta))
+
+
+def next_noise(noise: float, variance: float, decay: float, gamma: float) -> float:
+    """Eq. 6."""
+    return decay * noise / (1 + gamma * variance)
+
+
+@dataclass(kw_only=True, eq=False)
+class AdaptiveRDP(FederatedCallback):
+    """Client-level noise at the server that falls as training goes on.
+
+    `certified` adapts from released values alone, inside a Renyi filter, and has exactly `target_epsilon`. `paper`
+    follows the paper: its noise depends on the private updates unless `gamma` is 0, so it has no guarantee, and its
+    "epsilon" (eq. 5) is logged as `paper_score`. Either protects only from those who see the global model.
+
+    Example:
+        Federation(clients=100, callbacks=[AdaptiveRDP(clip=0.5, target_epsilon=5)])
+    """
+
+    key = "adaptive_rdp"
+    contract = update_clipping.CONTRACT
+
+    mode: Literal["certified", "paper"] = setting("certified", "A sound version, or the method as published")
+    clip: float = setting(1.0, "The largest L2 norm of a client's increment", above=0)
+    target_epsilon: float | None = setting(None, "The guarantee in certified mode; null: 5", above=0)
+    delta: float = setting(1e-5, "The chance that the guarantee fails", above=0, below=1)
+    alpha: float = setting(2.0, "The Renyi order in paper mode's eq. 3; certified mode chooses its own", above=1)
+    decay: float = setting(0.9, "Factor on the noise in each round", above=0, at_most=1)
+    gamma: float = setting(1.0, "How much the updates' variance lowers the noise", at_least=0)
+
+    def on_federation_start(self, setup: Setup) -> None:
+        guarantees.refuse_batch_norm(setup.architecture, self.key)
+        guarantees.warn_of_large_delta(self.delta, setup.cohorts.clients, "client", self.key)
+        central = self._central = update_clipping.CentralNoise(self, setup)
+        self._size, self.spent, self.paper_score = setup.cohorts.size, 0.0, 0.0
+        self._planned: int | None = None
+        claim = central.claim(f"RDP-FL in {self.mode} mode", self.delta)
+        if self.mode == "paper":
+            if self.target_epsilon is not None:
+                log.warning("%s: target_epsilon enters none of the paper's equations, and is not met.", self.key)
+            # Noise of sigma on each of N updates is sigma sqrt(N) on their sum.
+            self.noise_multiplier = first_sigma(self.clip, self.alpha, self.delta) * math.sqrt(self._size) / self.clip
+            adapts = "its noise level depends on the private updates; use mode=certified" if self.gamma else None
+            setup.ledger.open(self.key, claim, void=central.obstacle or adapts)
+            return
+        if central.obstacle:
+            raise UserError(f"{self.key} cannot give target_epsilon: {central.obstacle}")
+        epsilon, rate = self.target_epsilon or PAPER_EPSILON, setup.cohorts.rate if setup.cohorts.poisson else 1.0
+        self._planned = guarantees.planned_rounds(setup, self.key)
+        self._filter, self._constant = RenyiFilter.for_target(epsilon, self.delta, rate=rate, steps=self._planned)
+        self.noise_multiplier = self._fitted(FIRST_NOISE * self._constant, next_round=1)
+        setup.ledger.open(self.key, claim, preset=(self._filter.order, epsilon))
+
+    def _fitted(self, wanted: float, next_round: int) -> float:
+        assert self._planned is not None
+        most = MOST_NOISE * self._constant
+        wanted = min(max(wanted, LEAST_NOISE * self._constant), most)
+        return self._filter.fit(wanted, spent=self.spent, later_steps=self._planned - next_round, most_noise=most)
+
+    def on_resume(self, setup: Setup) -> None:
+        guarantees.refuse_extension(self._planned, setup, self.key)
+
+    def on_upload(self, message: Message, turn: Turn) -> None:
+        message.values = update_clipping.clipped(message.values, self.clip)
+        if self.mode == "paper":
+            values = message.values.double()
+            turn.record(self).update(mean=float(values.mean()), mean_square=float(values.square().mean()))
+
+    def on_receive(self, update: Message, server: Server) -> None:
+        if self._central.clips_again:
+            update.values = update_clipping.clipped(update.values, self.clip)
+
+    def on_release(self, total: Sum, server: Server) -> float:
+        """Returns the share of a full clip's energy that the released mean shows above its noise."""
+        deviation = self.noise_multiplier * self.clip
+        self._central.release(total, server, deviation)
+        excess = float(total.values.var(correction=0)) - (deviation / self._size) ** 2
+        return min(max(len(total.values) * excess / self.clip**2, 0.0), 1.0)
+
+    def on_commit(self, commit: Commit) -> None:
+        used = self.noise_multiplier
+        sigma = used * self.clip / math.sqrt(self._size)
+        self.paper_score += sigma  # Eq. 5 sums the right-hand side of eq. 3.
+        if self._planned is None:
+            self._central.spend(commit, used)
+            self.noise_multiplier = next_noise(used, _variance(commit.notes.records.values()), self.decay, self.gamma)
+        else:
+            commit.ledger.spend(self.key, Gaussian(used, self._filter.rate))
+            self.spent += self._filter.cost(used)
+            if commit.round < self._planned:
+                wanted = next_noise(used, commit.notes.released, self.decay, self.gamma)
+                self.noise_multiplier = self._fitted(wanted, commit.round + 1)
+        commit.log("epsilon", commit.ledger.epsilon(self.key))
+        commit.log("sigma", sigma)
+        commit.log("noise_multiplier", used)
+        commit.log("paper_score", self.paper_score)
+
+    def findings(self, metrics: Mapping[str, Any]) -> Iterable[Finding]:
+        if self.mode == "paper" and metrics:
+            text = f"The paper's formula gives {metrics['paper_score']:.3g}. It falls with the noise, and is no epsilon."
+            yield Finding("RDP-FL", text)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"noise_multiplier": self.noise_multiplier, "spent": self.spent, "paper_score": self.paper_score}
+        if self._planned is not None:
+            state["plan"] = [self._planned, self._constant, self._filter.order, self._filter.budget, self._filter.rate]
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.noise_multiplier, self.spent = state_dict["noise_multiplier"], state_dict["spent"]
+        self.paper_score = state_dict["paper_score"]
+        if "plan" in state_dict:
+            self._planned, self._constant, *fixed = state_dict["plan"]
+            self._filter = RenyiFilter(*fixed)
+
+
+def _variance(records: Iterable[Mapping[str, float]]) -> float:
+    """Of all the entries of the round's updates."""
+    moments = [(record["mean"], record["mean_square"]) for record in records] or [(0.0, 0.0)]
+    mean, mean_square = (sum(each) / len(moments) for each in zip(*moments, strict=True))
+    return max(mean_square - mean**2, 0.0)

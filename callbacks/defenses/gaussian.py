@@ -1,0 +1,74 @@
+"""What DP-SGD and client-level DP share: a clip, and noise that is given or calibrated."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from fl_lightning.callbacks.defenses.guarantees import planned_rounds, refuse_extension
+from fl_lightning.engine.callback import FederatedCallback
+from fl_lightning.engine.setup import Setup
+from fl_lightning.engine.views import Commit
+from fl_lightning.errors import SettingError, UserError
+from fl_lightning.privacy.accounting import calibrate
+from fl_lightning.privacy.ledger import Claim, Ledger, Statement
+from fl_lightning.settings import setting
+
+
+@dataclass(kw_only=True, eq=False)
+class GaussianDefense(FederatedCallback):
+    clip: float = setting(1.0, "The largest L2 norm that one protected unit contributes", above=0)
+    noise_multiplier: float | None = setting(None, "Noise as a multiple of clip; or give target_epsilon", at_least=0)
+    target_epsilon: float | None = setting(None, "Calibrate the noise to this epsilon over all rounds", above=0)
+    delta: float = setting(1e-5, "The chance that the guarantee fails", above=0, below=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.noise_multiplier is None) == (self.target_epsilon is None):
+            given = "neither is set" if self.target_epsilon is None else "both are set; make one of them null"
+            raise SettingError(f"noise_multiplier and target_epsilon: give exactly one ({given})")
+        self.sigma = self.noise_multiplier or 0.0
+        self._planned: int | None = None
+        self._ledger = Ledger()
+
+    @property
+    def statement(self) -> Statement | None:
+        """The guarantee over the rounds that have ended, once training has begun."""
+        return next((each for each in self._ledger.statements() if each.callback == self.key), None)
+
+    @property
+    def epsilon(self) -> float | None:
+        return self.statement.epsilon if self.statement else None
+
+    def _open(
+        self,
+        setup: Setup,
+        claim: Claim,
+        obstacle: str | None,
+        schedules: Callable[[int], Iterable[tuple[float, int]]],
+        sensitivity: float = 1,
+    ) -> None:
+        """`schedules` gives each party's (rate, steps) over so many rounds; `sensitivity` is in clips."""
+        if self.target_epsilon is not None:
+            if obstacle is not None:
+                raise UserError(f"{self.key} cannot give target_epsilon: {obstacle}")
+            self._planned = planned_rounds(setup, self.key)
+            self.sigma = sensitivity * calibrate(self.target_epsilon, self.delta, schedules(self._planned))
+        self._ledger = setup.ledger
+        self._ledger.open(self.key, claim, void=obstacle or (None if self.sigma else "it adds no noise"))
+
+    def _log(self, commit: Commit) -> None:
+        commit.log("epsilon", commit.ledger.epsilon(self.key))
+        commit.log("noise_multiplier", self.sigma)
+
+    def on_resume(self, setup: Setup) -> None:
+        refuse_extension(self._planned, setup, self.key)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sigma": self.sigma, "planned_rounds": self._planned, "target": [self.target_epsilon, self.delta]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.target_epsilon is None:
+            return
+        if state_dict["target"] != [self.target_epsilon, self.delta]:
+            raise UserError(f"{self.key}: the checkpoint's noise was not calibrated to this target_epsilon and delta")
+        self.sigma, self._planned = state_dict["sigma"], state_dict["planned_rounds"]

@@ -1,0 +1,48 @@
+"""Checks that every callback with a privacy guarantee makes."""
+
+import logging
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+
+from fl_lightning.engine.setup import Setup
+from fl_lightning.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def refuse_batch_norm(module: nn.Module, key: str) -> None:
+    """A layer that is frozen in eval mode is a constant, and may stay."""
+    for name, layer in module.named_modules():
+        tracks = isinstance(layer, _NormBase) and layer.track_running_stats
+        mixes = isinstance(layer, _BatchNorm) and (layer.training or not tracks)
+        if mixes or (tracks and layer.training):
+            raise UserError(
+                f"{key} cannot run with BatchNorm ({name}): its statistics come from the data and get no noise."
+                " Set model.norm=group, or use GroupNorm in your own model"
+            )
+
+
+def warn_of_large_delta(delta: float, units: int, unit: str, key: str) -> None:
+    if delta > 1 / units:
+        log.warning(
+            "%s: delta %g is above one over the %d %ss it protects, which allows one to be exposed outright.",
+            key,
+            delta,
+            units,
+            unit,
+        )
+
+
+def refuse_extension(planned_rounds: int | None, setup: Setup, key: str) -> None:
+    if planned_rounds is not None and (setup.rounds is None or setup.rounds > planned_rounds):
+        raise UserError(
+            f"{key}: the noise was calibrated to target_epsilon for {planned_rounds} rounds, and more would exceed"
+            " it. Start a new run with the rounds that you want"
+        )
+
+
+def planned_rounds(setup: Setup, key: str) -> int:
+    if setup.rounds is None:
+        raise UserError(f"{key}: target_epsilon needs a planned end; set the Trainer's max_epochs or max_steps")
+    return setup.rounds

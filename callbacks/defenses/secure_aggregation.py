@@ -1,0 +1,66 @@
+"""Secure aggregation: masks that cancel in the sum (after Bonawitz et al. 2017)."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fl_lightning.engine.callback import FederatedCallback
+from fl_lightning.engine.contract import Capability, Contract, Stage
+from fl_lightning.engine.messages import Message
+from fl_lightning.engine.reporting import Finding
+from fl_lightning.engine.views import Server, Turn
+from fl_lightning.errors import DivergedError
+
+STEP = 2.0**-32
+"""In a ring of 2^64. A 32-bit ring would round an attack's signal away, and pass for protection."""
+LARGEST = 2.0**31 - 1
+
+
+@dataclass(kw_only=True, eq=False)
+class SecureAggregation(FederatedCallback):
+    """Each client weighs its update, writes it in fixed point and masks it. The server can read only the sum.
+
+    Runs last in the upload. It stops an eavesdropper and any attack on one client's update. It gives no epsilon, and
+    a malicious server still reads images out of the sum. A cohort of one has nobody to hide among. Key agreement and
+    recovery from dropouts are not simulated: each client shares one mask with its neighbour in a ring.
+
+    Example:
+        Federation(callbacks=[SecureAggregation()])
+    """
+
+    contract = Contract(
+        Stage.MASK,
+        needs={Capability.SEVERAL_CLIENTS},
+        removes={Capability.INDIVIDUAL_UPDATES, Capability.REAL_VALUES},
+        keeps={Capability.LINEAR_SUM, Capability.EXACT_UPDATES},
+    )
+
+    def on_upload(self, message: Message, turn: Turn) -> None:
+        values = message.vector().double()
+        # The shares sum to one, so the sum fits wherever every update does.
+        if not float(values.abs().max()) <= LARGEST:
+            raise DivergedError(
+                f"round {turn.streams.round}: the update of client {turn.client} overflows secure aggregation's"
+                " fixed point, which ends at 2^31; lower the learning rate"
+            )
+        neighbour = turn.cohort[turn.cohort.index(turn.client) - 1]
+        masks = self._mask(turn, turn.client) - self._mask(turn, neighbour)
+        message.set_vector((values * (turn.share / STEP)).round().long() + masks.to(values.device))
+        message.code_bits, message.weighted, message.modular = None, True, True
+
+    def _mask(self, turn: Turn, client: int) -> Tensor:
+        rng = turn.streams.shared(self.key, client).numpy
+        return torch.from_numpy(rng.integers(-(2**63), 2**63, turn.layout.size))
+
+    def on_decode(self, message: Message, server: Server) -> None:
+        self.on_overheard(message, informed=True)
+
+    def on_overheard(self, message: Message, informed: bool) -> None:
+        message.set_vector(message.vector().double() * STEP)
+        message.modular = False
+
+    def findings(self, metrics: Mapping[str, Any]) -> Iterable[Finding]:
+        yield Finding("Secure aggregation", "Hides each update, but not the sum. This proves no privacy.")

@@ -1,0 +1,100 @@
+"""Shuffling, across the cohort or across one client's coordinates."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_lightning.engine.callback import FederatedCallback
+from fl_lightning.engine.contract import Capability, Contract, Stage
+from fl_lightning.engine.layout import Entries
+from fl_lightning.engine.messages import Message
+from fl_lightning.engine.reporting import Finding
+from fl_lightning.engine.streams import Stream, Streams
+from fl_lightning.engine.views import Server, Turn
+from fl_lightning.errors import UserError
+from fl_lightning.settings import setting
+
+PIECES_AT_ONCE = 2**18
+
+
+@dataclass(kw_only=True, eq=False)
+class Shuffle(FederatedCallback):
+    """Breaks the link between values and where they came from. It gives no epsilon.
+
+    `across="clients"`: a trusted shuffler deals each piece of the updates out over the cohort. The server loses the
+    individual updates but not their mean, so attacks on the sum work as before, and so does a tap on a client's link.
+
+    `across="coordinates"`: each client permutes its own values by a key that it shares with the server. An
+    eavesdropper is left with a histogram. The server loses nothing.
+
+    Example:
+        Federation(callbacks=[Shuffle(across="clients", granularity="layer")])
+    """
+
+    across: Literal["clients", "coordinates"] = setting("clients", "What is permuted")
+    granularity: Literal["coordinate", "layer", "model"] = setting(
+        "coordinate", "The pieces dealt across clients; across coordinates, layer keeps values in their layer"
+    )
+
+    @property
+    def contract(self) -> Contract:
+        keeps = {Capability.EXACT_UPDATES, Capability.ISOLATED_UPDATES}
+        if self.across == "coordinates":
+            return Contract(Stage.PERMUTE, needs={Capability.INDIVIDUAL_UPDATES}, keeps=keeps)
+        return Contract(
+            Stage.MIX,
+            needs={Capability.WHOLE_COHORT, Capability.SEVERAL_CLIENTS},
+            removes={Capability.INDIVIDUAL_UPDATES},
+            keeps={Capability.LINEAR_SUM, *keeps},
+        )
+
+    def on_upload(self, message: Message, turn: Turn) -> None:
+        if self.across == "coordinates":
+            of_values, of_buffers = self._orders(message, turn.streams)
+            message.values, message.buffers = message.values[of_values], message.buffers[of_buffers]
+
+    def on_decode(self, message: Message, server: Server) -> None:
+        if self.across == "coordinates":
+            of_values, of_buffers = self._orders(message, server.streams)
+            message.values = torch.empty_like(message.values).index_copy_(0, of_values, message.values)
+            message.buffers = torch.empty_like(message.buffers).index_copy_(0, of_buffers, message.buffers)
+
+    def _orders(self, message: Message, streams: Streams) -> list[Tensor]:
+        stream, layout = streams.shared(self.key, message.sender), message.layout
+        parts = layout.injected + layout.parameters, layout.buffers
+        return [self._order(entries, stream).to(message.values.device) for entries in parts]
+
+    def _order(self, entries: Entries, stream: Stream) -> Tensor:
+        sizes = _sizes(entries) if self.granularity == "layer" and entries else [sum(_sizes(entries))]
+        starts = np.cumsum([0, *sizes[:-1]]).tolist()
+        return torch.cat([start + stream.permutation(size) for start, size in zip(starts, sizes, strict=True)])
+
+    def on_mix(self, messages: list[Message], server: Server) -> None:
+        if self.across == "coordinates" or not messages:
+            return
+        layout, rng = messages[0].layout, server.streams.shared(self.key).numpy
+        if any(message.layout != layout for message in messages):
+            raise UserError(f"{self.key}: the clients' models differ in shape, so their messages cannot be mixed")
+        rows, clients = torch.stack([message.vector() for message in messages]), np.arange(len(messages))
+        widths = {"coordinate": PIECES_AT_ONCE, "model": layout.size}
+        layers = _sizes(layout.injected + layout.parameters + layout.buffers)
+        for block in rows.split(widths.get(self.granularity, layers), dim=1):
+            pieces = block.shape[1] if self.granularity == "coordinate" else 1
+            order = torch.from_numpy(rng.permuted(np.tile(clients, (pieces, 1)), axis=1)).T
+            block.copy_(block.gather(0, order.to(block.device).expand_as(block)))
+        for message, row in zip(messages, rows, strict=True):
+            message.set_vector(row)
+            message.sender = None
+
+    def findings(self, metrics: Mapping[str, Any]) -> Iterable[Finding]:
+        hides = "who sent what from the server, but not the sum" if self.across == "clients" else "the order from a tap"
+        yield Finding("Shuffling", f"Hides {hides}. This proves no privacy.")
+
+
+def _sizes(entries: Entries) -> list[int]:
+    return [math.prod(shape) for _, shape in entries]

@@ -1,0 +1,62 @@
+"""What client-level DP needs, whoever sets the noise: clipped updates, and a sum that keeps their bound."""
+
+from torch import Tensor
+
+from fl_lightning.engine.callback import FederatedCallback
+from fl_lightning.engine.contract import Capability, Contract, Stage
+from fl_lightning.engine.messages import Sum
+from fl_lightning.engine.setup import Setup
+from fl_lightning.engine.views import Commit, Server
+from fl_lightning.privacy.accounting import Gaussian
+from fl_lightning.privacy.ledger import Claim
+
+CONTRACT = Contract(
+    Stage.CLIP,
+    needs={Capability.UPDATE_CLIPPING, Capability.EQUAL_WEIGHTS, Capability.NO_BUFFERS},
+    removes={Capability.UPDATE_CLIPPING},
+    keeps={Capability.EXACT_UPDATES, Capability.ISOLATED_UPDATES},
+)
+
+
+def clipped(values: Tensor, clip: float) -> Tensor:
+    norm = float(values.double().norm())
+    return values * (clip / norm) if norm > clip else values
+
+
+class CentralNoise:
+    """Gaussian noise that a trusted server adds to the sum of clipped updates."""
+
+    def __init__(self, owner: FederatedCallback, setup: Setup) -> None:
+        self.key, self.cohorts = owner.key, setup.cohorts
+        steering = setup.removers(Capability.ISOLATED_UPDATES, besides=owner)
+        distorting = setup.removers(Capability.EXACT_UPDATES, besides=owner)
+        hiding = setup.removers(Capability.INDIVIDUAL_UPDATES)
+        self.clips_again = bool(distorting)
+        """Another defence can raise an update's norm after the client's clip."""
+        self.obstacle = None
+        if steering:
+            self.obstacle = (
+                f"{steering[0]} lets each client steer later rounds by a signal that has no noise. Make it static"
+                " (for a quantizer, zoom_in=1 and zoom_out=1), or use client_dp with noise_at=client"
+            )
+        elif distorting and hiding:
+            self.obstacle = (
+                f"{distorting[0]} can raise an update's norm after the clip, and under {hiding[0]} the server cannot"
+                " clip it again. Switch one of them off, or use client_dp with noise_at=client"
+            )
+
+    def claim(self, mechanism: str, delta: float) -> Claim:
+        neighbouring = "add or remove" if self.cohorts.poisson else "zero out"
+        return Claim(mechanism=mechanism, unit="client", neighbouring=neighbouring, against="global model", delta=delta)  # type: ignore[arg-type]
+
+    def release(self, total: Sum, server: Server, deviation: float) -> None:
+        """Noises the sum, even an empty one, and divides by the expected cohort size: the drawn one is a secret."""
+        noise = server.streams.private(self.key).normal_like(total.values)
+        total.values = (total.values * total.clients + deviation * noise) / self.cohorts.size
+
+    def spend(self, commit: Commit, noise_multiplier: float) -> None:
+        if self.cohorts.poisson or self.cohorts.size == self.cohorts.clients:
+            commit.ledger.spend(self.key, Gaussian(noise_multiplier, self.cohorts.rate))
+        else:
+            for client in commit.cohort:
+                commit.ledger.spend(self.key, Gaussian(noise_multiplier), client)

@@ -1,0 +1,56 @@
+"""Pairs candidates with originals, and measures each pair."""
+
+import torch
+import torch.nn.functional as F
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+from torchmetrics.functional.image import peak_signal_noise_ratio, structural_similarity_index_measure
+
+MAX_PSNR = 100.0
+
+
+def match(originals: Tensor, candidates: Tensor) -> Tensor:
+    """Each original's candidate in the one-to-one assignment with the highest total PSNR, or -1 if it has none.
+
+    The lowest total squared error would break up exact pairs to improve poor ones.
+    """
+    chosen = torch.full((len(originals),), -1)
+    if len(candidates) and len(originals):
+        errors = torch.cdist(originals.flatten(1).double(), candidates.flatten(1).double()).square()
+        rows, columns = linear_sum_assignment((errors / originals[0].numel()).clamp(min=10 ** (-MAX_PSNR / 10)).log())
+        chosen[rows] = torch.from_numpy(columns)
+    return chosen
+
+
+def psnr(originals: Tensor, reconstructions: Tensor) -> Tensor:
+    values = peak_signal_noise_ratio(reconstructions, originals, data_range=1.0, reduction="none", dim=(1, 2, 3))
+    return values.reshape(-1).clamp(max=MAX_PSNR)
+
+
+def ssim(originals: Tensor, reconstructions: Tensor) -> Tensor:
+    """With the usual 11 px Gaussian window, or a 3 px flat one for images that are too small for it."""
+    side = min(originals.shape[2:])
+    window: dict = {} if side > 5 else {"gaussian_kernel": False, "kernel_size": 3 if side > 1 else 1}
+    values = structural_similarity_index_measure(reconstructions, originals, data_range=1.0, reduction="none", **window)
+    assert isinstance(values, Tensor)
+    return values.reshape(-1)
+
+
+def reidentified(originals: Tensor, candidates: Tensor, decoys: Tensor) -> Tensor:
+    """For each original, whether some candidate picks it out of the originals and decoys by centred correlation.
+
+    This finds leaks that PSNR and SSIM call safe: a candidate may look like noise and still point to one patient.
+    """
+    pool = torch.cat([originals, decoys]).flatten(1).double()
+    mean = pool.mean(0)
+
+    def centred(images: Tensor) -> Tensor:
+        differences = images - mean
+        return F.normalize(differences - differences.mean(1, keepdim=True), dim=1, eps=1e-9)
+
+    if not len(candidates):
+        return torch.zeros(len(originals), dtype=torch.bool)
+    correlations = centred(candidates.flatten(1).double()) @ centred(pool).T
+    best = correlations.amax(1, keepdim=True)
+    # An exact repeat of the best image ties with it, and is picked out as well.
+    return ((correlations[:, : len(originals)] >= best - 1e-9) & (best > 1e-6)).any(0)

@@ -1,0 +1,123 @@
+"""Leakage scores for every image, and the floors that no information gives."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from fl_lightning.leakage import matching
+from fl_lightning.leakage.perceptual import tier_shares
+
+RECOVERED_DB = 40.0
+"""An image counts as recovered above this PSNR."""
+DECOYS = 2000
+
+Distance = Callable[[Tensor, Tensor], Tensor]
+Classifier = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Reconstructions:
+    """One row an original. An original without a candidate has the mean image, so means cover every image."""
+
+    originals: Tensor
+    images: Tensor
+    matched: Tensor
+    psnr: Tensor
+    reidentified: Tensor
+
+    @classmethod
+    def of(cls, originals: Tensor, candidates: Tensor, unrelated: Tensor, guesses: Tensor | None = None) -> Self:
+        """`guesses` are tried for re-identification in place of the candidates, and may include doubtful ones."""
+        originals, candidates = originals.float(), candidates.float().nan_to_num().clamp(0, 1)
+        guesses = candidates if guesses is None else guesses.float().nan_to_num().clamp(0, 1)
+        chosen = matching.match(originals, candidates)
+        images = torch.cat([candidates, unrelated.float().mean(0, keepdim=True)])[chosen]
+        picked = matching.reidentified(originals, guesses, unrelated[:DECOYS].float())
+        return cls(originals, images, chosen >= 0, matching.psnr(originals, images), picked)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(*(torch.cat([getattr(part, each.name) for part in parts]) for each in fields(cls)))
+
+    @property
+    def recovered(self) -> Tensor:
+        return (self.psnr > RECOVERED_DB) & self.matched
+
+    def measures(self, lpips: Distance | None, classifier: Classifier | None, labels: Tensor | None) -> dict[str, Tensor]:
+        found = {"recovered": self.recovered, "reidentified": self.reidentified, "psnr": self.psnr}
+        found["ssim"] = matching.ssim(self.originals, self.images)
+        if lpips is not None:
+            found["lpips"] = lpips(self.originals, self.images)
+        if classifier is not None and labels is not None:
+            found["classifier_accuracy"] = (classifier(self.images) == labels).view(len(labels), -1).double().mean(1)
+        return found
+
+
+@dataclass(frozen=True)
+class Scores:
+    reconstructions: Reconstructions
+    per_image: dict[str, Tensor]
+    floors: dict[str, float] = field(default_factory=dict)
+    """The best that the mean image, unrelated images, or guesses made from noise score on each measure."""
+
+    @classmethod
+    def of(
+        cls,
+        found: Reconstructions,
+        blind: Sequence[Reconstructions],
+        chance: float,
+        lpips: Distance | None = None,
+        classifier: Classifier | None = None,
+        labels: Tensor | None = None,
+    ) -> Self:
+        baselines = [{name: _mean(v) for name, v in each.measures(lpips, classifier, labels).items()} for each in blind]
+        floors = {name: (min if name == "lpips" else max)(each[name] for each in baselines) for name in baselines[0]}
+        return cls(found, found.measures(lpips, classifier, labels), floors | {"reidentified": chance})
+
+    def means(self) -> dict[str, float]:
+        """Each measure's mean, its floor as NAME_floor, and the shares of the LPIPS tiers."""
+        means = {}
+        for name, values in self.per_image.items():
+            means |= {name: _mean(values), f"{name}_floor": self.floors[name]}
+        if "lpips" in self.per_image:
+            means |= {f"lpips_tier/{tier}": share for tier, share in tier_shares(self.per_image["lpips"]).items()}
+        return means
+
+
+def blind_reconstructions(originals: Tensor, unrelated: Tensor) -> list[Reconstructions]:
+    """What no information gives: the mean image, and as many unrelated images matched in the same way."""
+    nothing = originals[:0]
+    return [Reconstructions.of(originals, each, unrelated, nothing) for each in (nothing, unrelated[: len(originals)])]
+
+
+def chance_of_reidentifying(originals: int, guesses: int, unrelated: int) -> float:
+    """For guesses that each pick one image of the pool at random."""
+    return 1 - (1 - 1 / (originals + min(unrelated, DECOYS))) ** guesses
+
+
+def score_reconstructions(
+    originals: Tensor,
+    candidates: Tensor,
+    *,
+    unrelated: Tensor,
+    lpips: Distance | None = None,
+    classifier: Classifier | None = None,
+    labels: Tensor | None = None,
+) -> Scores:
+    """Scores an attack's candidates, in any order and number, against one client's images.
+
+    Args:
+        unrelated: Images of the same kind that the client does not hold. They give the floors and the decoys.
+        lpips: From `load_lpips`.
+        classifier: Maps images to predicted labels, to compare with the originals' `labels`.
+    """
+    chance = chance_of_reidentifying(len(originals), len(candidates), len(unrelated))
+    found = Reconstructions.of(originals, candidates, unrelated)
+    return Scores.of(found, blind_reconstructions(originals, unrelated), chance, lpips, classifier, labels)
+
+
+def _mean(values: Tensor) -> float:
+    return float(values.double().mean())
