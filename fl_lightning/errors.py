@@ -12,6 +12,14 @@ class SettingError(UserError):
     """One setting has a bad value. The app puts the config section in front of its name."""
 
 
+class UnknownKeyError(UserError):
+    """A config names a key that does not exist."""
+
+
+class NotApplicableError(UserError):
+    """A callback has no meaning for this data, model or company. An audit reports it as not applying."""
+
+
 class RunError(RuntimeError):
     """Training cannot go on. The last checkpoint stands, and the CLI exits with status 1."""
 

@@ -21,6 +21,7 @@ from fl_lightning.errors import SettingError
 from fl_lightning.settings import setting
 
 Strategy = Literal["raw", "stale", "calibrated", "informed", "hold"]
+LEAK_MARGIN = 0.02
 OCTAVES = range(-20, 9)
 """The calibrated scale is sought between these powers of two times the first, public range."""
 
@@ -135,7 +136,10 @@ class Eavesdropper(FederatedCallback):
             return scores
         accuracies = {s: scoring.evaluator.score(e, test)["accuracy"] for s, e in self.estimates.items()}
         by_strategy = {f"{strategy}/accuracy": accuracy for strategy, accuracy in accuracies.items()}
-        return {"victim_accuracy": own["accuracy"], "accuracy": max(accuracies.values()), **by_strategy, **scores}
+        best, held = max(accuracies.values()), accuracies.get("hold", 0.0)
+        # The warm start is a gift, so only what the wire adds counts: accuracy, or a far closer copy.
+        leaks = best > held + LEAK_MARGIN or min(scores.values()) < 1e-3 * scores.get("hold/error", 0)
+        return {"victim_accuracy": own["accuracy"], "accuracy": best, "leaks": int(leaks), **by_strategy, **scores}
 
     def findings(self, metrics: Mapping[str, Any]) -> Iterable[Finding]:
         if not metrics:
@@ -148,7 +152,8 @@ class Eavesdropper(FederatedCallback):
             others = ", ".join(f"{name} {metrics[f'{name}/accuracy']:.1%}" for name in ranked[1:])
             yield Finding(
                 "Eavesdropper",
-                f"Its copy of client {self.client}'s model is {metrics['accuracy']:.1%} accurate ({ranked[0]}); the"
+                ("LEAKS. " if metrics["leaks"] else "The wire added little to its warm start. ")
+                + f"Its copy of client {self.client}'s model is {metrics['accuracy']:.1%} accurate ({ranked[0]}); the"
                 f" client's own is {metrics['victim_accuracy']:.1%}." + (f" Other strategies: {others}." * bool(others)),
             )
 

@@ -20,7 +20,7 @@ from fl_lightning.engine.preparation import preview_optimizer
 from fl_lightning.engine.scoring import Scoring
 from fl_lightning.engine.setup import Setup
 from fl_lightning.engine.views import Commit, Server
-from fl_lightning.errors import UserError
+from fl_lightning.errors import NotApplicableError
 from fl_lightning.settings import setting
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class GradientInversion(ReconstructionAttack):
         super().on_federation_start(setup)
         self._attacked = False
         if self._predictions(setup.build(setup.initial)) is None:
-            raise UserError(f"{self.key} needs a classifier: a module whose forward maps images to logits, and labels")
+            raise NotApplicableError(f"{self.key} needs a classifier: a module whose forward maps images to logits, and labels")
 
     def on_receive(self, update: Message, server: Server) -> dict | None:
         due = not self._attacked if self.rounds is None else server.round in self.rounds

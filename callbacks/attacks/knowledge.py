@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fl_lightning.engine.batches import inputs_of
 from fl_lightning.engine.data import ArraySamples, Samples
-from fl_lightning.errors import UserError
+from fl_lightning.errors import NotApplicableError
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class PixelRange:
 def require_images(public: Samples, key: str) -> None:
     inputs = inputs_of(public.raw().head(1).whole())
     if inputs.ndim != 4 or not inputs.is_floating_point() or inputs.shape[1] > 4:
-        raise UserError(f"{key} needs images of shape (channels, height, width), but an example is {tuple(inputs.shape[1:])}")
+        raise NotApplicableError(f"{key} needs images of shape (channels, height, width), but an example is {tuple(inputs.shape[1:])}")
 
 
 @dataclass(frozen=True)

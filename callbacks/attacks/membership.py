@@ -21,7 +21,7 @@ from fl_lightning.engine.reporting import Finding
 from fl_lightning.engine.scoring import Scoring
 from fl_lightning.engine.setup import Setup
 from fl_lightning.engine.views import Server
-from fl_lightning.errors import UserError
+from fl_lightning.errors import NotApplicableError
 from fl_lightning.settings import setting
 
 REFERENCE_MODELS, REFERENCE_STEPS, REFERENCE_BATCH = 2, 150, 32
@@ -74,7 +74,7 @@ class MembershipInference(FederatedCallback):
         self._setup, self._public = setup, setup.public(self.key)
         batch = placed(self._public.head(2).whole(), setup.device, self._setup.initial.dtype)
         if class_labels(logits_of(setup.build(setup.initial).eval(), inputs_of(batch)), labels_of(batch)) is None:
-            raise UserError(f"{self.key} needs a classifier: a module whose forward maps inputs to logits, and labels")
+            raise NotApplicableError(f"{self.key} needs a classifier: a module whose forward maps inputs to logits, and labels")
         self.gains: list[Tensor] = []
         self._groups: dict[tuple[int, ...], list[list[Samples]]] = {}
 
@@ -105,6 +105,8 @@ class MembershipInference(FederatedCallback):
                 worst = max(own, key=lambda rates: rates[metric])
                 for name in (metric, f"{metric}_low", f"{metric}_high"):
                     scoring.log(f"{view}/{name}".lstrip("/"), worst[name])
+            if own:
+                scoring.log(f"{view}/leaks".lstrip("/"), int(any(rates["auc_low"] > 0.5 for rates in own)))
 
     def _confidences(self, scoring: Scoring, weights: Tensor, clients: Sequence[int]) -> list[Tensor]:
         """Of the members and of the non-members."""
@@ -153,7 +155,7 @@ class MembershipInference(FederatedCallback):
         if "auc" not in metrics:
             yield Finding("Membership", f"Not tested: it needs the last round, and {FEWEST} members and non-members.")
             return
-        verdict = "LEAKS." if metrics["auc_low"] > 0.5 else "The attack failed here, which is no proof of privacy."
+        verdict = "LEAKS." if metrics["leaks"] else "The attack failed here, which is no proof of privacy."
         yield Finding(
             "Membership",
             f"{verdict} AUC {metrics['auc']:.2f} ({metrics['auc_low']:.2f} to {metrics['auc_high']:.2f}; chance: 0.50)."

@@ -32,9 +32,16 @@ COLLECTIVE_TIMEOUT = timedelta(hours=24)
 """The other processes wait in a collective while the first one scores an attack."""
 
 
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def uses_gpu(accelerator: str) -> bool:
+    return accelerator in ("cuda", "gpu") or (accelerator == "auto" and torch.cuda.is_available())
+
+
 def build_fabric(section: FabricSection) -> Fabric:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    on_gpu = section.accelerator in ("cuda", "gpu") or (section.accelerator == "auto" and torch.cuda.is_available())
+    cores, on_gpu = count_cores(), uses_gpu(section.accelerator)
     available = torch.cuda.device_count() if on_gpu else cores
     devices = max(available, 1) if section.devices == "auto" else section.devices
     # CPU processes can share a core, and two are allowed anywhere so that a multi-process set-up can be tried.

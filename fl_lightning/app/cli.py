@@ -14,6 +14,9 @@ from typing import NoReturn
 from fl_lightning.errors import RunError, UserError
 
 
+OVERRIDES = "It takes train's overrides, as key=value. The same command again goes on where it stopped."
+
+
 class Terminated(KeyboardInterrupt):
     """SIGTERM, which stops a run as Ctrl-C does."""
 
@@ -57,11 +60,46 @@ def _parser() -> argparse.ArgumentParser:
         )
 
     train = add("train", "Train a federation through its defences and under its attacks.", _keys_help())
-    train.add_argument("--config", action="append", default=[], help="a YAML file or a shipped name; later ones win")
-    train.add_argument("--resume", metavar="FOLDER", help="go on with a run")
     train.add_argument("--keys", action="store_true", help="list every key, the callbacks' too")
     train.set_defaults(command=_train)
+
+    audit = add("audit", "Put the config's model and data under each defence, against every attack.", OVERRIDES)
+    audit.add_argument(
+        "--fail-if",
+        action="append",
+        default=[],
+        metavar="CONDITION",
+        help="exit with status 1 if the config's own set-up meets this: leaks, unproven, or as in 'epsilon>8'",
+    )
+    audit.set_defaults(command=_audit)
+    for command in (train, audit):
+        command.add_argument("--config", action="append", default=[], help="a YAML file or shipped name; later ones win")
+        command.add_argument("--resume", metavar="FOLDER", help="go on with the work in this folder")
+
+    sweep = add("sweep", "Run a W&B sweep file (grid or random) here, without an account.", OVERRIDES)
+    sweep.add_argument("file", help="the sweep file")
+    sweep.add_argument("--count", type=_positive, help="the most trials; the default is the file's run_cap")
+    sweep.set_defaults(command=_sweep)
+
+    reproduce = add("reproduce", "Write a paper's tables and figures, with its values beside ours.", OVERRIDES)
+    reproduce.add_argument("paper", choices=["quantization", "rdp_fl", "imprint"])
+    reproduce.add_argument("--seeds", type=_positive, help="the most seeds for a row")
+    reproduce.add_argument("--only", default="", metavar="PATTERN", help="run only rows whose name matches this regex")
+    reproduce.set_defaults(command=_reproduce)
+    for command in (audit, sweep, reproduce):
+        command.add_argument("--jobs", type=_positive, help="trials at once; the default is one a core, or one a GPU")
+
+    report = add("report", "Compare finished runs on one page.")
+    report.add_argument("runs", nargs="+", metavar="FOLDER")
+    report.add_argument("--output", "-o", help="the page to write; the default is report.html, or the next free name")
+    report.set_defaults(command=_report)
     return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, got '{text}'")
+    return int(text)
 
 
 def _keys_help(*, with_callbacks: bool = False) -> str:
@@ -97,6 +135,30 @@ def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
         train.resume(arguments.resume, arguments.config, overrides)
     else:
         train.train(arguments.config, overrides)
+
+
+def _audit(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    from fl_lightning.app.audit import audit
+
+    audit(arguments.config, overrides, resume=arguments.resume, jobs=arguments.jobs, fail_if=arguments.fail_if)
+
+
+def _sweep(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    from fl_lightning.app.sweep import sweep
+
+    sweep(arguments.file, overrides, count=arguments.count, jobs=arguments.jobs)
+
+
+def _reproduce(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    from fl_lightning.app.reproduce import reproduce
+
+    reproduce(arguments.paper, overrides, seeds=arguments.seeds, only=arguments.only, jobs=arguments.jobs)
+
+
+def _report(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    from fl_lightning.app.report import compare
+
+    compare([*arguments.runs, *overrides], arguments.output)
 
 
 def _terminate(number: int, frame: FrameType | None) -> None:

@@ -3,7 +3,6 @@
 import csv
 import io
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from lightning.pytorch import LightningModule
@@ -11,18 +10,14 @@ from PIL import Image
 
 from fl_lightning.app import plots
 from fl_lightning.app.config_files import to_yaml
+from fl_lightning.app.report import runs_page
 from fl_lightning.app.run_folder import RunFolder, json_bytes
 from fl_lightning.app.schema import Config
 from fl_lightning.app.summary import summarize
-from fl_lightning.engine.checkpoint import replacing
+from fl_lightning.files import replacing, write_file
 from fl_lightning.engine.data import FederatedData
 from fl_lightning.engine.reporting import Metrics, Outcome, Reporter, RoundReport
 from fl_lightning.errors import RunError
-
-
-def write_file(path: Path, content: bytes) -> None:
-    with replacing(path) as file:
-        file.write(content)
 
 
 class FolderReporter(Reporter):
@@ -57,11 +52,13 @@ class FolderReporter(Reporter):
         with replacing(self.folder.path / "model.pt") as file:
             state = self.module.state_dict().items()
             torch.save({name: each.cpu().contiguous() if torch.is_tensor(each) else each for name, each in state}, file)
-        write_file(self.folder.summary, json_bytes(summarize(outcome, finished)))
+        classes = self.data.task.class_names if self.data.task else ()
+        write_file(self.folder.summary, json_bytes(summarize(outcome, finished) | {"classes": classes}))
         if finished:
             for name, png in (plots.run_plots(outcome.history) | {"class_counts": plots.class_counts(self.data)}).items():
                 if png is not None:
                     write_file(self.folder.media / f"{name}.png", png)
+            write_file(self.folder.path / "report.html", runs_page([self.folder]))
 
     def _rewrite(self) -> None:
         self.columns |= dict.fromkeys(name for row in self.rows for name in row)

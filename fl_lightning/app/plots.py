@@ -18,6 +18,8 @@ from fl_lightning.engine.data import ArraySamples, FederatedData
 
 History = Sequence[Mapping[str, Any]]
 
+NAMES = ("accuracy", "loss", "beta", "epsilon", "class_counts")
+
 
 @contextmanager
 def drawing(title: str, x: str, y: str, size: tuple[float, float] = (7.5, 4.0)) -> Iterator[tuple[Axes, io.BytesIO]]:

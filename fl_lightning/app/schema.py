@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, TypeVar
 from fl_lightning.app.imports import import_class, instantiate
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.engine.options import FederationOptions, LocalWork
-from fl_lightning.errors import SettingError, UserError, unknown
+from fl_lightning.errors import SettingError, UnknownKeyError, UserError, unknown
 from fl_lightning.settings import Settings, declared, default_of, describe, setting
 
 S = TypeVar("S", bound=Settings)
@@ -149,7 +149,7 @@ def _callback_section(key: str, given: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("class_path") is not None:
         return values_of(_build(Pluggable, given, f"callbacks.{key}"))
     if key not in shipped_callbacks():
-        raise UserError(f"{unknown('callback', key, shipped_callbacks())} (your own callback needs a class_path)")
+        raise UnknownKeyError(f"{unknown('callback', key, shipped_callbacks())} (your own callback needs a class_path)")
     return values_of(_build(shipped_callbacks()[key], given, f"callbacks.{key}"))
 
 
@@ -173,4 +173,4 @@ def _check_keys(given: Mapping[str, Any], valid: list[str], prefix: str) -> None
         if name not in valid:
             homes = [key for key, _, _ in keys(with_callbacks=False) if key.endswith(f".{name}")]
             error = unknown("key", name, valid, prefix)
-            raise UserError(f"unknown key '{prefix}{name}'; did you mean '{homes[0]}'?") if homes else error
+            raise UnknownKeyError(f"unknown key '{prefix}{name}'; did you mean '{homes[0]}'?" if homes else str(error))

@@ -3,7 +3,7 @@
 import logging
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -47,20 +47,21 @@ def resume(path: str, configs: Sequence[str], overrides: Sequence[str]) -> None:
     folder = RunFolder.existing(path)
     saved = read_yaml(folder.config)
     config = Config.from_dict(merged([saved, *load_layers(configs, overrides)]))
-    _check_same_experiment(Config.from_dict(merged([saved])).as_dict(), config.as_dict())
+    for key, before in changed_keys(Config.from_dict(merged([saved])), config).items():
+        if not key.startswith(CHANGEABLE_ON_RESUME):
+            raise UserError(
+                f"{key} cannot change when a run is resumed (it was {before!r}); start a new run with --config on the"
+                " folder's config.yaml"
+            )
     if not folder.checkpoint.exists() and folder.read_history():
         raise UserError(f"{path} cannot be resumed: it has no {folder.checkpoint.name}")
     run(config, folder, resuming=True)
 
 
-def _check_same_experiment(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-    before, after = dict(leaves(saved)), dict(leaves(wanted))
-    for key in after | before:
-        if before.get(key) != after.get(key) and not key.startswith(CHANGEABLE_ON_RESUME):
-            raise UserError(
-                f"{key} cannot change when a run is resumed (it was {before.get(key)!r}); start a new run with"
-                " --config on the folder's config.yaml"
-            )
+def changed_keys(saved: Config, wanted: Config) -> dict[str, Any]:
+    """The keys that differ, with their saved values."""
+    before, after = dict(leaves(saved.as_dict())), dict(leaves(wanted.as_dict()))
+    return {key: before.get(key) for key in after | before if before.get(key) != after.get(key)}
 
 
 def run(config: Config, folder: RunFolder | None, *, name: str = "run", resuming: bool = False) -> None:

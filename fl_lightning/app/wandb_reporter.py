@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fl_lightning.app import plots
 from fl_lightning.app.run_folder import RunFolder
 from fl_lightning.app.schema import Config, WandbSection
 from fl_lightning.app.summary import summarize
@@ -19,7 +20,6 @@ from fl_lightning.errors import UserError
 log = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 30
-PLOTS = ("accuracy", "loss", "beta", "epsilon", "class_counts")
 
 
 def resolve_mode(section: WandbSection) -> str:
@@ -122,10 +122,10 @@ class WandbReporter(Reporter):
         import wandb
 
         with tolerating_outage():
-            paths = [path for name in PLOTS if finished and (path := self.folder.media / f"{name}.png").exists()]
-            plots = {f"plots/{path.stem}": wandb.Image(str(path)) for path in paths}
-            if plots:
-                self.run.log(plots | {"round": len(outcome.history)}, step=len(outcome.history), commit=True)
+            paths = [path for name in plots.NAMES if finished and (path := self.folder.media / f"{name}.png").exists()]
+            pictures = {f"plots/{path.stem}": wandb.Image(str(path)) for path in paths}
+            if pictures:
+                self.run.log(pictures | {"round": len(outcome.history)}, step=len(outcome.history), commit=True)
             self.run.summary.update(summarize(outcome, finished))
         with tolerating_outage():
             self.run.finish(exit_code=0 if finished else 1)

@@ -1,36 +1,16 @@
-"""Writes files so that a crash leaves the old one whole, and reads checkpoints without running code."""
+"""The checkpoint file. Reading one never runs code."""
 
-import os
 import pickle
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 
-from fl_lightning.errors import RunError, UserError
+from fl_lightning.errors import UserError
+from fl_lightning.files import replacing
 
 FORMAT_VERSION = 1
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is complete."""
-    partial = path.with_name(f".{path.name}.part")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    # torch.save reports a failed write as a RuntimeError, with the OSError behind it.
-    except (OSError, RuntimeError) as error:
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise RunError(f"cannot write {path}: {cause}. The file that was there is unchanged") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def save_checkpoint(path: Path, state: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from fl_lightning.engine.callback import FederatedCallback, overrides
 from fl_lightning.engine.contract import Capability, Stage
-from fl_lightning.errors import UserError
+from fl_lightning.errors import NotApplicableError, UserError
 
 PRESUMED = {
     "on_upload": {Capability.EXACT_UPDATES},
@@ -76,7 +76,7 @@ def _check_pair(needer: FederatedCallback, other: FederatedCallback) -> None:
         needs.discard(Capability.REAL_VALUES)
     for capability in Capability:
         if capability in needs & removals(other):
-            raise UserError(
+            raise NotApplicableError(
                 f"{needer.key} cannot run with {other.key}: it needs {capability.value}, which {other.key} takes"
                 " away. Switch one of them off"
             )

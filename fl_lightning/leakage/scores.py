@@ -1,5 +1,6 @@
 """Leakage scores for every image, and the floors that no information gives."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Self
@@ -13,6 +14,8 @@ from fl_lightning.leakage.perceptual import tier_shares
 RECOVERED_DB = 40.0
 """An image counts as recovered above this PSNR."""
 DECOYS = 2000
+LPIPS_FLOOR_IMAGES = 64
+"""LPIPS is slow, so its floors are measured on at most this many images, evenly spaced."""
 
 Distance = Callable[[Tensor, Tensor], Tensor]
 Classifier = Callable[[Tensor], Tensor]
@@ -73,7 +76,10 @@ class Scores:
         classifier: Classifier | None = None,
         labels: Tensor | None = None,
     ) -> Self:
-        baselines = [{name: _mean(v) for name, v in each.measures(lpips, classifier, labels).items()} for each in blind]
+        baselines = [{name: _mean(v) for name, v in each.measures(None, classifier, labels).items()} for each in blind]
+        for baseline, each in zip(baselines, blind, strict=True) if lpips is not None else ():
+            some = slice(None, None, math.ceil(len(each.images) / LPIPS_FLOOR_IMAGES))
+            baseline["lpips"] = _mean(lpips(each.originals[some], each.images[some]))  # type: ignore[misc]
         floors = {name: (min if name == "lpips" else max)(each[name] for each in baselines) for name in baselines[0]}
         return cls(found, found.measures(lpips, classifier, labels), floors | {"reidentified": chance})
 
