@@ -1,7 +1,7 @@
 """Measures a set of weights on held-out data."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from torchmetrics.functional import classification as metrics
 
 from fl_lightning.engine.batches import inputs_of, labels_of, placed, size_of
-from fl_lightning.engine.data import Samples, Task
+from fl_lightning.engine.data import ArraySamples, Samples, Task
 from fl_lightning.engine.layout import FlatModel
 from fl_lightning.engine.processes import Processes
 from fl_lightning.engine.stand_in import StandInTrainer, call_step, loss_of
@@ -87,6 +87,8 @@ class Evaluator:
         self.medical = task is not None and task.medical
         steps = [name for name in ("validation_step", "test_step") if is_overridden(name, module, LightningModule)]
         self.own_step = steps[0] if steps else None
+        self.predictor: Callable[[Tensor], Callable[[Tensor], Tensor]] | None = None
+        """A faster way from weights to the logits of unscaled inputs, where the local trainer has one."""
 
     def score(self, weights: Tensor, samples: Samples, processes: Processes | None = None) -> dict[str, float]:
         """Given `processes`, every one of them must make this call, and each takes a part of the batches."""
@@ -111,22 +113,32 @@ class Evaluator:
         processes = processes or Processes()
         batches = torch.arange(len(samples)).split(BATCH_SIZE)
         share = math.ceil(len(batches) / processes.count)
-        mine: list[tuple[Tensor, Tensor] | None] = []
+        mine = self._predictions(weights, samples, batches[processes.rank * share : (processes.rank + 1) * share])
+        gathered = [pair for part in processes.gather(list(mine)) for pair in part]
+        pairs = [pair for pair in gathered if pair is not None]
+        if len(pairs) < len(gathered):
+            return None
+        return torch.cat([pair[0] for pair in pairs]), torch.cat([pair[1] for pair in pairs])
+
+    def _predictions(
+        self, weights: Tensor, samples: Samples, batches: Sequence[Tensor]
+    ) -> Iterator[tuple[Tensor, Tensor] | None]:
+        if self.predictor is not None and isinstance(samples, ArraySamples):
+            with torch.no_grad(), self.autocast():
+                predict = self.predictor(weights)
+                for inputs, known in (samples.take(samples.indices[positions]) for positions in batches):
+                    yield predict(inputs).to(self.model.dtype).cpu(), known.cpu()
+            return
         with self._holding(weights):
-            for positions in batches[processes.rank * share : (processes.rank + 1) * share]:
+            for positions in batches:
                 batch = self._prepared(samples.batch(positions))
                 labels = labels_of(batch)
                 logits = logits_of(self.module, inputs_of(batch)) if labels is not None else None
                 labels = class_labels(logits, labels)
                 if logits is None or labels is None:
-                    mine.append(None)
-                    break
-                mine.append((logits.to(self.model.dtype).cpu(), labels.cpu()))
-        gathered = [pair for part in processes.gather(mine) for pair in part]
-        pairs = [pair for pair in gathered if pair is not None]
-        if len(pairs) < len(gathered):
-            return None
-        return torch.cat([pair[0] for pair in pairs]), torch.cat([pair[1] for pair in pairs])
+                    yield None
+                    return
+                yield logits.to(self.model.dtype).cpu(), labels.cpu()
 
     def _stepped(self, weights: Tensor, samples: Samples, step: str) -> dict[str, float]:
         stage = step.removesuffix("_step")

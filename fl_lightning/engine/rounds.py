@@ -105,7 +105,8 @@ class RoundRunner:
 
     def deliver(self, client: int, server: Server, alter: Alter | None = None) -> Turn:
         delivery = Delivery(client=client, server=server, weights=server.weights)
-        server.streams.seed_globals("broadcast", client)
+        if alter is not None or self.callbacks.having("on_broadcast"):
+            server.streams.seed_globals("broadcast", client)
         for callback in self.callbacks.having("on_broadcast"):
             callback.on_broadcast(delivery)
         if alter is not None:
@@ -132,11 +133,15 @@ class RoundRunner:
         real = [client for client in server.cohort if client not in server.made_up]
         groups, batchings = self.trainer.groups(real), self.setup.batchings
         costs = [sum(batchings[client].steps * batchings[client].batch_size for client in group) for group in groups]
-        for group in self.processes.my_part(groups, costs):
-            turns = [self.deliver(client, server, alter) for client in group]
+        mine = self.processes.my_part(groups, costs)
+        # The layers of an altered model may be large, so those clients are made one group at a time.
+        at_once = self.trainer.at_once if alter is None and not self.callbacks.having("on_broadcast") else 1
+        for start in range(0, len(mine), at_once):
+            wave = [[self.deliver(client, server, alter) for client in group] for group in mine[start : start + at_once]]
+            turns = [turn for group in wave for turn in group]
             for turn in turns:
                 turn.epochs = turn.batching.draw(server.streams, turn.client)
-            self.trainer.train(turns, self.callbacks)
+            self.trainer.train(wave, self.callbacks)
             yield from turns
         for client in list(server.made_up)[self.processes.rank :: self.processes.count]:
             turn = self.deliver(client, server)

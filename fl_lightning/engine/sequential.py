@@ -1,5 +1,6 @@
 """Local training of any LightningModule, one client at a time."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -36,15 +37,20 @@ LOSS_SCALE = 2.0**10
 
 
 class LocalTrainer(Protocol):
+    at_once: int
+    """The groups that one call of `train` may be given."""
+
     def groups(self, cohort: Sequence[int]) -> list[list[int]]:
         """The clients that are trained together. It must not depend on the number of processes."""
 
-    def train(self, turns: Sequence[Turn], callbacks: Composition) -> None:
-        """Sets `trained` and `logged` on each turn of one group."""
+    def train(self, groups: Sequence[Sequence[Turn]], callbacks: Composition) -> None:
+        """Sets `trained` and `logged` on each turn."""
 
 
 class SequentialTrainer:
     """Runs the module's own `training_step`, optimizer, schedulers and hooks. Each turn starts a new optimizer."""
+
+    at_once = 1
 
     def __init__(self, model: FlatModel, module: LightningModule, precision: Precision | TrainerPrecision) -> None:
         self.model = model
@@ -54,8 +60,8 @@ class SequentialTrainer:
     def groups(self, cohort: Sequence[int]) -> list[list[int]]:
         return [[client] for client in cohort]
 
-    def train(self, turns: Sequence[Turn], callbacks: Composition) -> None:
-        for turn in turns:
+    def train(self, groups: Sequence[Sequence[Turn]], callbacks: Composition) -> None:
+        for turn in itertools.chain.from_iterable(groups):
             turn.streams.seed_globals("training", turn.client, self.model.device)
             self.model.load(turn.delivery.weights)
             front = turn.delivery.front

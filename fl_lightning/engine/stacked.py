@@ -1,7 +1,9 @@
 """Local training of several clients of a plain classifier in one pass."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
@@ -9,23 +11,22 @@ import torch
 from lightning.fabric.plugins import Precision
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
-from torch.optim.adam import adam
-from torch.optim.sgd import sgd
 
 from fl_lightning.engine.composition import Composition
-from fl_lightning.engine.data import ArraySamples, FederatedData, scaled
-from fl_lightning.engine.evaluation import example_losses
+from fl_lightning.engine.data import ArraySamples, FederatedData
 from fl_lightning.engine.layout import FlatModel
 from fl_lightning.engine.preparation import preview_optimizer
 from fl_lightning.engine.sequential import TRAINING_HOOKS, LocalTrainer, SequentialTrainer
 from fl_lightning.engine.setup import Setup
-from fl_lightning.engine.stacked_layers import STACKABLE, stacked_forward
+from fl_lightning.engine.stack import train_stack
+from fl_lightning.engine.stacked_layers import STACKABLE, stacked_forward, stacked_parameters
 from fl_lightning.engine.views import Turn
 from fl_lightning.errors import UserError
 
-CPU_STACK = 5
-GPU_STACK = 64
+STACK_LIMITS = {"cpu": (100, 10), "cuda": (4096, 16)}
+"""The most examples in a step, and clients in a stack. On a CPU a stack must stay in the cache."""
+MOST_VALUES = 2**26
+STACKS_PER_THREAD = 3
 
 
 def choose_trainer(
@@ -38,7 +39,10 @@ def choose_trainer(
         raise UserError(f"federation.engine=stacked cannot be used: {obstacle}; use auto or sequential")
     if wanted == "sequential" or obstacle:
         return "sequential", sequential
-    return "stacked", StackedTrainer(cast(Any, module).plain_network(), setup, precision.forward_context, sequential)
+    stacked = StackedTrainer(cast(Any, module).plain_network(), setup, precision.forward_context, sequential)
+    if isinstance(stacked.network[0], nn.Conv2d):
+        setup._evaluator.predictor = stacked.predictor
+    return "stacked", stacked
 
 
 def _obstacle(module: LightningModule, data: FederatedData, callbacks: Composition, precision: Precision) -> str | None:
@@ -63,7 +67,11 @@ def _obstacle(module: LightningModule, data: FederatedData, callbacks: Compositi
 
 
 class StackedTrainer:
-    """Gives the sequential trainer's result, to rounding. A client that was sent extra layers is passed on to it."""
+    """Gives the sequential trainer's result, to rounding. A client that was sent extra layers is passed on to it.
+
+    On a CPU each of torch's threads takes whole steps of whichever stack is waiting. That keeps every core busy to
+    the end of a round, and each step is computed by one thread, so the result does not depend on their number.
+    """
 
     def __init__(
         self,
@@ -74,77 +82,45 @@ class StackedTrainer:
     ) -> None:
         self.network, self.setup, self.autocast, self.sequential = network, setup, autocast, sequential
         self.optimizer = preview_optimizer(sequential.module, setup.batchings[0])[0]
+        self.threads = torch.get_num_threads() if setup.device.type == "cpu" else 1
+        self.at_once = 1 if self.threads == 1 else STACKS_PER_THREAD * self.threads
+        batch_size = max(batching.batch_size for batching in setup.batchings)
+        examples, clients = STACK_LIMITS.get(setup.device.type, STACK_LIMITS["cpu"])
+        self.stack_size = max(min(examples // batch_size, clients, MOST_VALUES // setup.layout.size), 1)
 
     def groups(self, cohort: Sequence[int]) -> list[list[int]]:
-        """Clients of like size share a stack, the longest turn first."""
+        """Clients of like size share a stack."""
         ordered = sorted(cohort, key=lambda client: -self.setup.batchings[client].records)
-        most = GPU_STACK if self.setup.device.type == "cuda" else CPU_STACK
-        count = math.ceil(len(ordered) / most)
+        count = math.ceil(len(ordered) / self.stack_size)
         return [ordered[len(ordered) * part // count : len(ordered) * (part + 1) // count] for part in range(count)]
 
-    def train(self, turns: Sequence[Turn], callbacks: Composition) -> None:
-        self.sequential.train([turn for turn in turns if turn.delivery.front is not None], callbacks)
-        plain = sorted((turn for turn in turns if turn.delivery.front is None), key=lambda turn: -turn.batching.steps)
-        if plain:
-            with torch.enable_grad():
-                self._train(plain)
+    def predictor(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
+        """The network with these weights as a function of unscaled inputs, by the kernels that train it."""
+        views = stacked_parameters(self.setup.layout, weights.to(self.setup.device)[None])
+        layers, parameters = list(self.network), [view.contiguous() for view in views]
+        return lambda inputs: stacked_forward(layers, parameters, inputs.to(self.setup.device)[None])[0]
 
-    def _train(self, turns: Sequence[Turn]) -> None:
-        received = torch.stack([turn.received for turn in turns])
-        parameters = [view.contiguous() for view in self.setup.layout.named(received).values()]
-        optimizer = _StackedOptimizer(self.optimizer, parameters)
-        rows, sizes = _schedule(turns)
-        examples = cast(ArraySamples, turns[0].data)
-        shares = ((torch.arange(rows.shape[2]) < sizes[..., None]) / sizes[..., None].clamp(min=1).double()).to(received)
-        active, widths = (sizes > 0).sum(1).tolist(), sizes.amax(1).tolist()
-        rows, losses = rows.to(received.device), received.new_zeros(sizes.shape)
-        for step, (clients, width) in enumerate(zip(active, widths, strict=True)):
-            inputs, labels = examples.take(rows[step, :clients, :width].flatten())
-            inputs = scaled(inputs.to(received.device)).to(received.dtype).unflatten(0, (clients, width))
-            leaves = [parameter[:clients].detach().requires_grad_() for parameter in parameters]
-            with self.autocast():
-                logits = stacked_forward(self.network, leaves, inputs)
-                each = example_losses(logits.flatten(0, 1), labels.to(received.device)).view(clients, width)
-            loss = (each * shares[step, :clients, :width]).sum(1)
-            optimizer.step(torch.autograd.grad(loss.sum(), leaves))
-            losses[step, :clients] = loss.detach()
-
-        trained = torch.cat([parameter.flatten(1) for parameter in parameters], dim=1)
-        for turn, weights, own_losses, own_sizes in zip(turns, trained, losses.T.tolist(), sizes.T.tolist(), strict=True):
-            last_epoch = range(turn.batching.steps - len(turn.epochs[-1]), turn.batching.steps)
-            seen = sum(own_sizes[step] for step in last_epoch)
-            turn.trained = weights
-            turn.logged = {"loss": sum(own_losses[step] * own_sizes[step] for step in last_epoch) / seen}
+    def train(self, groups: Sequence[Sequence[Turn]], callbacks: Composition) -> None:
+        self.sequential.train([[turn for turn in group if turn.delivery.front is not None] for group in groups], callbacks)
+        stacks = [plain for group in groups if (plain := [turn for turn in group if turn.delivery.front is None])]
+        waiting = deque(train_stack(turns, self.network, self.optimizer, self.autocast) for turns in stacks)
+        if self.threads == 1:
+            _take_steps(waiting)
+            return
+        try:
+            with ThreadPoolExecutor(self.threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+                for worker in [pool.submit(_take_steps, waiting) for _ in range(self.threads)]:
+                    worker.result()
+        finally:
+            torch.set_num_threads(self.threads)
 
 
-def _schedule(turns: Sequence[Turn]) -> tuple[Tensor, Tensor]:
-    """Rows of the shared arrays (steps, K, B), padded with the client's own first row, and the real sizes (steps, K)."""
-    steps, nothing = turns[0].batching.steps, torch.zeros(0, dtype=torch.long)
-    batches = [[batch for epoch in turn.epochs for batch in epoch] for turn in turns]
-    batches = [own + [nothing] * (steps - len(own)) for own in batches]
-    positions = pad_sequence([batch for own in batches for batch in own], batch_first=True).unflatten(0, (-1, steps))
-    rows = torch.stack([turn.data.indices[own] for turn, own in zip(turns, positions, strict=True)], dim=1)
-    return rows, torch.tensor([[len(batch) for batch in own] for own in batches]).T
-
-
-class _StackedOptimizer:
-    """torch's own SGD or Adam update on the first rows of each parameter: those of the clients still training."""
-
-    def __init__(self, template: torch.optim.Optimizer, parameters: list[Tensor]) -> None:
-        self.kind, self.options, self.parameters = type(template), template.defaults, parameters
-        moments = bool(self.options["momentum"]) if self.kind is torch.optim.SGD else 2
-        self.moments = [[torch.zeros_like(each) for each in parameters] for _ in range(moments)]
-        self.steps = [torch.zeros((), device=each.device) for each in parameters]
-
-    def step(self, gradients: Sequence[Tensor]) -> None:
-        clients, options = len(gradients[0]), self.options
-        parameters, *moments = ([each[:clients] for each in kind] for kind in (self.parameters, *self.moments))
-        grads = [gradient.contiguous() for gradient in gradients]
-        common = {"lr": options["lr"], "weight_decay": options["weight_decay"], "maximize": False, "fused": True}
-        if self.kind is torch.optim.SGD:
-            buffers: Any = moments[0] if moments else [None] * len(grads)
-            sgd(parameters, grads, buffers, momentum=options["momentum"], dampening=0, nesterov=False, **common)
-        else:
-            (beta1, beta2), decoupled = options["betas"], self.kind is torch.optim.AdamW
-            common |= {"beta1": beta1, "beta2": beta2, "eps": options["eps"], "decoupled_weight_decay": decoupled}
-            adam(parameters, grads, moments[0], moments[1], [], self.steps, amsgrad=False, **common)
+def _take_steps(waiting: deque[Iterator[bool]]) -> None:
+    while True:
+        try:
+            stack = waiting.popleft()
+        except IndexError:
+            return
+        with torch.enable_grad():
+            if next(stack, False):
+                waiting.append(stack)

@@ -1,0 +1,35 @@
+"""A workload on this project's engine."""
+
+import time
+
+import workloads
+from lightning.fabric import Fabric
+
+from fl_lightning import Federation
+from fl_lightning.datamodules import NpzDataModule
+from fl_lightning.engine.reporting import Reporter
+from fl_lightning.models import Classifier, build_network
+
+
+class Clock(Reporter):
+    def __init__(self):
+        self.round_ends = []
+
+    def on_round(self, report):
+        self.round_ends.append(time.time())
+
+
+workload, arguments = workloads.arguments()
+module = Classifier(build_network("lenet5", (3, 32, 32), 10), optimizer=workload.optimizer, lr=workload.lr)
+data = NpzDataModule(root=str(arguments.data)).federate(workload.clients, arguments.seed)
+data.test, clock = None, Clock()
+Federation(
+    rounds=arguments.rounds,
+    clients_per_round=workload.cohort,
+    epochs=workload.epochs,
+    batch_size=workload.batch_size,
+    seed=arguments.seed,
+    fabric=Fabric(accelerator="cpu", devices=workloads.PROCESSES, precision="bf16-mixed" if arguments.bf16 else "32-true"),
+    reporters=[clock],
+).fit(module, data)
+workloads.report(clock.round_ends, module, arguments.data)

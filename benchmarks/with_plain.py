@@ -1,0 +1,37 @@
+"""A workload as a hand-written PyTorch loop."""
+
+import time
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import workloads
+
+workload, arguments = workloads.arguments()
+if workloads.PROCESSES > 1:
+    dist.init_process_group("gloo")
+network, (images, labels) = workloads.lenet5(), workloads.load(arguments.data, "train")
+parameters, shards = list(network.parameters()), torch.randperm(len(images)).view(workload.clients, -1)
+weights, cohorts = [each.detach().clone() for each in parameters], torch.Generator().manual_seed(arguments.seed)
+round_ends = []
+for _ in range(arguments.rounds):
+    total = torch.zeros(sum(each.numel() for each in weights))
+    cohort = torch.randperm(workload.clients, generator=cohorts)[: workload.cohort]
+    for shard in shards[cohort[workloads.RANK :: workloads.PROCESSES]]:
+        torch._foreach_copy_([each.data for each in parameters], weights)
+        optimizer = workloads.make_optimizer(workload, parameters, workload.lr)
+        for _ in range(workload.epochs):
+            for rows in shard[torch.randperm(len(shard))].split(workload.batch_size):
+                optimizer.zero_grad()
+                with torch.autocast("cpu", torch.bfloat16, enabled=arguments.bf16):
+                    loss = F.cross_entropy(network(images[rows]), labels[rows])
+                loss.backward()
+                optimizer.step()
+        total += torch.cat([each.detach().flatten() for each in parameters])
+    if workloads.PROCESSES > 1:
+        dist.all_reduce(total)
+    for weight, part in zip(weights, (total / workload.cohort).split([each.numel() for each in weights]), strict=True):
+        weight.copy_(part.view(weight.shape))
+    round_ends.append(time.time())
+torch._foreach_copy_([each.data for each in parameters], weights)
+workloads.report(round_ends, network, arguments.data)

@@ -1,0 +1,74 @@
+"""The two workloads, shared by every simulator. It imports nothing of ours, since pfl has its own environment."""
+
+import argparse
+import json
+import os
+import resource
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Workload:
+    clients: int
+    cohort: int
+    epochs: int
+    batch_size: int
+    optimizer: str
+    lr: float
+
+
+WORKLOADS = {"A": Workload(50, 5, 3, 128, "adam", 1e-3), "B": Workload(1000, 50, 1, 10, "sgd", 0.1)}
+RANK, PROCESSES = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def arguments() -> tuple[Workload, argparse.Namespace]:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("data", type=Path, help="cifar10.npz")
+    parser.add_argument("--rounds", type=int, required=True)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--bf16", action="store_true")
+    parsed = parser.parse_args()
+    torch.manual_seed(parsed.seed)
+    return WORKLOADS[parsed.workload], parsed
+
+
+def lenet5() -> nn.Sequential:
+    """Our LeNet-5, with pooling before the ReLU, in channels-last memory."""
+    features = [nn.Conv2d(3, 6, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Conv2d(6, 16, 5), nn.MaxPool2d(2), nn.ReLU()]
+    head = [nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)]
+    return nn.Sequential(*features, nn.Flatten(), *head).to(memory_format=torch.channels_last)
+
+
+def make_optimizer(workload: Workload, parameters, lr: float) -> torch.optim.Optimizer:
+    return (torch.optim.Adam if workload.optimizer == "adam" else torch.optim.SGD)(parameters, lr=lr, fused=True)
+
+
+def load(path: Path, split: str) -> tuple[Tensor, Tensor]:
+    """Scaled ahead of time and channels-last, which is the fastest form for the peers."""
+    with np.load(path) as arrays:
+        images, labels = torch.from_numpy(arrays[f"{split}_images"]), torch.from_numpy(arrays[f"{split}_labels"])
+    return images.float().div_(127.5).sub_(1).permute(0, 3, 1, 2), labels.long().flatten()
+
+
+def report(round_ends: list[float], network: nn.Module, data: Path) -> None:
+    """One line of JSON from each process. The first round counts as start-up."""
+    result = {"peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+    if RANK == 0:
+        images, labels = load(data, "test")
+        with torch.no_grad():
+            predicted = torch.cat([network(part).argmax(1) for part in images.split(500)])
+        result |= {
+            "round_seconds": statistics.median(np.diff(round_ends)),
+            "first_round_ended": round_ends[0],
+            "accuracy": float((predicted == labels).float().mean()),
+        }
+    print("RESULT", json.dumps(result), flush=True)
+
+

@@ -1,0 +1,8 @@
+# SRR-FL, the paper's baseline, on CIFAR-10. Its "epsilon of 5" is for one weight in one round.
+data: {name: cifar10}
+model: {name: vgg, norm: group}
+federation: {rounds: 20, clients: 100}
+client: {epochs: 1, batch_size: 32, optimizer: sgd, lr: 0.05}
+callbacks:
+  staircase: {epsilon_per_weight: 5.0, radius: 0.075, precision: 4, groups: 10, step: 30}
+  shuffle: {across: clients, granularity: layer}
