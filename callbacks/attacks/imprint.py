@@ -58,12 +58,12 @@ class ImprintAttack(ReconstructionAttack):
     def on_federation_start(self, setup: Setup) -> None:
         setup.check_rounds(self.rounds, self.key)
         super().on_federation_start(setup)
-        self._mean_image = self._pixels.images(self._public).mean(0)
+        self._values = self._pixels.images(self._public.head(1)).numel()
         self._check_size(setup.cohorts.size)
         self._resident: dict[int, Attacker] = {}
 
     def _check_size(self, clients: int) -> None:
-        pixels = self._mean_image.numel()
+        pixels = self._values
         if clients * self.bins * pixels > MOST_VALUES:
             raise UserError(
                 f"{self.key}: {clients} clients x {self.bins} bins x {pixels} pixel values is above the limit of"
@@ -118,11 +118,11 @@ class ImprintAttack(ReconstructionAttack):
     ) -> dict[int, Candidates]:
         found = {}
         for slot, client in enumerate(_targets(server)):
-            work, block = batchings[client], block_of(injected, slot, self._mean_image.numel())
+            work, block = batchings[client], block_of(injected, slot, self._values)
             most = min(work.records, work.steps * work.batch_size)
             noise = server.streams.shared(f"floor {attacker.name}", client).normal_like(block.cpu())
-            from_noise, _ = recover(noise, attacker.bins, self._mean_image, most)
-            found[client] = Candidates(*recover(block, attacker.bins, self._mean_image, most), from_noise)
+            from_noise, _ = recover(noise, attacker.bins, most)
+            found[client] = Candidates(*recover(block, attacker.bins, most), from_noise)
         return found
 
     def on_score(self, scoring: Scoring) -> None:

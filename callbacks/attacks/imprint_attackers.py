@@ -63,10 +63,10 @@ class Designer:
         batch, gain = self.batching.batch_size, self._response.gain
         if "range" in self.announced:
             # A white pixel moves its weight by most of the quantizer's range.
-            attackers.append(self._tuned("fitted", 1e7, 0.8 * self.announced["range"] * batch / (gain * 1e7), steering))
+            attackers.append(self._tuned("fitted", 1e7, 0.9 * self.announced["range"] * batch / (gain * 1e7), steering))
         if self.announced.get("gradient_noise") and self.batching.batch_size < self.batching.records:
             # Later batches need their bins in place, so the round's noise may move them by a tenth of a width.
-            length = float(self._images.flatten(1).norm(dim=1).mean().clamp(min=1e-3))
+            length = math.sqrt(11 * self._bins.constants)
             drift = gain * self.announced["gradient_noise"] / batch * length * math.sqrt(self.batching.steps)
             scale = min(0.1 / drift, LARGE_SCALE)
             push = min(max(10 * self.announced["gradient_clip"] / (scale * length), PUSH), 1.0)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fl_lightning.callbacks.attacks.knowledge import PixelRange
 from fl_lightning.engine.streams import Stream
 
+STANDS_OUT = 4.5
 SPARE_ROWS = 4
 """Rows that no image reaches. They show the update's noise and offset, however full the bins are."""
 
@@ -23,6 +24,9 @@ class Bins:
 
     pixel_weights: Tensor
     edges: Tensor
+    mean_image: Tensor
+    constants: int
+    """So many inputs of 1 carry a tenth of a centred image's energy."""
 
     @classmethod
     def of(cls, public: Tensor, count: int, stream: Stream | None) -> Self:
@@ -38,7 +42,13 @@ class Bins:
         cdf = torch.special.ndtr((grid[:, None] - brightness) / bandwidth).mean(1)
         levels = torch.linspace(float(cdf[0]), float(cdf[-1]), count + 1, dtype=torch.float64)
         edges = torch.from_numpy(np.interp(levels.numpy(), cdf.numpy(), grid.numpy()))
-        return cls(weights, edges[0] + F.pad(edges.diff().clamp(min=1e-7).cumsum(0), (1, 0)))
+        edges = edges[0] + F.pad(edges.diff().clamp(min=1e-7).cumsum(0), (1, 0))
+        return cls(weights, edges, public.mean(0), math.ceil(float(public.var(0, correction=0).sum()) / 10 + 1e-9))
+
+    def centred(self) -> Self:
+        """For images less the mean image, with outer bins that reach past black and white."""
+        edges = torch.cat([self.edges.new_tensor([-0.01]), self.edges[1:-1], self.edges[-1:].clamp(min=1.01)])
+        return replace(self, edges=edges - self.mean_image.flatten().double() @ self.pixel_weights)
 
     def __len__(self) -> int:
         return len(self.edges) - 1
@@ -87,11 +97,13 @@ class PublishedImprint(nn.Module):
 class TunedImprint(nn.Module):
     """The same bins with nothing trained but their weights, so that a clip's whole budget goes to the images.
 
-    Bin j moves the model's input along (-1)^j `direction`, from `anchor` or, without one, from the image itself.
+    A row sees the image less the mean image, since what all images share is not worth that budget, and a few
+    constant inputs, which give away the row's factor. Bin j moves the model's input along (-1)^j `direction`, from
+    `anchor` or, without one, from the image itself.
     """
 
     keeps_examples_apart = True
-    black: Tensor
+    centre: Tensor
     gain: Tensor
     thresholds: Tensor
     signs: Tensor
@@ -99,47 +111,59 @@ class TunedImprint(nn.Module):
     anchor: Tensor | None
 
     def __init__(
-        self, bins: Bins, pixels: PixelRange, scale: float, slot: int, slots: int, direction: Tensor, anchor: Tensor | None
+        self,
+        bins: Bins,
+        pixels: PixelRange,
+        scale: float,
+        slot: int,
+        slots: int,
+        direction: Tensor,
+        anchor: Tensor | None,
     ) -> None:
         super().__init__()
-        weight, bias = bins.rows(scale)
-        self.slot = slot
-        self.blocks = nn.ModuleList(_linear(weight.clone()) for _ in range(slots))
-        fixed = {"black": pixels.low, "gain": scale / (pixels.high - pixels.low), "thresholds": bias}
-        fixed |= {"signs": (-1.0) ** torch.arange(len(bias)), "direction": direction}
+        weight, bias = bins.centred().rows(scale)
+        self.slot, self.scale, self.constants = slot, scale, bins.constants
+        self.blocks = nn.ModuleList(_linear(F.pad(weight, (0, bins.constants))) for _ in range(slots))
+        fixed = {"centre": pixels.from_unit(bins.mean_image), "gain": scale / (pixels.high - pixels.low)}
+        fixed |= {"thresholds": bias, "signs": (-1.0) ** torch.arange(len(bias)), "direction": direction}
         for name, tensor in (fixed | {"anchor": anchor}).items():
             self.register_buffer(name, tensor)
 
     def forward(self, inputs: Tensor) -> Tensor:
         with torch.autocast(inputs.device.type, enabled=False):
-            features = ((inputs - self.black) * self.gain).flatten(1)
+            features = F.pad(((inputs - self.centre) * self.gain).flatten(1), (0, self.constants), value=self.scale)
             push = F.hardtanh(self.blocks[self.slot](features) + self.thresholds, 0, 1) @ self.signs
             return (inputs if self.anchor is None else self.anchor) + push.view(-1, 1, 1, 1) * self.direction
 
 
 def block_of(injected: Mapping[str, Tensor], slot: int, values: int) -> Tensor:
-    """One client's (rows, values) part of either module's update."""
+    """One client's rows in either module's update."""
     if "front.fc1.weight" in injected:
         return injected["front.fc1.weight"][:, slot * values : (slot + 1) * values]
     return injected[f"front.blocks.{slot}.weight"]
 
 
-def recover(block: Tensor, bins: Bins, mean_image: Tensor, most: int) -> tuple[Tensor, int]:
-    """Up to `most` images from one client's block, the strongest first, and how many of them stand out from noise.
+def recover(block: Tensor, bins: Bins, most: int) -> tuple[Tensor, int]:
+    """Up to `most` images from one client's block, the clearest first, and how many of them stand out from noise.
 
-    A row is a multiple of the image that was alone in its bin. The bin's brightness undoes the factor and its sign.
+    A row is a multiple of the image that was alone in its bin. The row's constant inputs undo that factor and its
+    sign or, in the published module, the bin's brightness does.
     """
-    block = block.double().cpu()
-    spare, values = block[len(bins) :], block.shape[1]
-    rows, noise = block[: len(bins)] - spare.mean(), float(spare.std(correction=0))
-    size = rows.square().mean(1).sqrt()
-    # Where the spare rows are constant, what is left in an empty row is the rounding of their mean.
-    present = size > 1e-9 * float(spare.abs().max())
-    stands_out = (rows.mean(1).abs() > 4 * noise / math.sqrt(values)) | (size > noise * (1 + 5 / math.sqrt(2 * values)))
-    brightness = rows @ bins.pixel_weights
-    strongest = (rows @ mean_image.flatten().double()).abs().argsort(descending=True, stable=True)
-    usable = strongest[(present & (brightness != 0))[strongest]]
-    order = torch.cat([usable[stands_out[usable]], usable[~stands_out[usable]]])[:most]
-    middles = (bins.edges[:-1] + bins.edges[1:]) / 2
-    images = rows[order] * (middles[order] / brightness[order])[:, None]
-    return images.clamp(0, 1).float().view(-1, *mean_image.shape), int(stands_out[order].sum())
+    block, mean_image = block.double().cpu(), bins.mean_image.flatten().double()
+    spare, values = block[len(bins) :], len(mean_image)
+    rows = block[: len(bins)] - spare.mean()
+    # Where the spare rows are constant, all that is left in an empty row is the rounding of their mean.
+    noise = max(float(spare.std(correction=0)), 1e-9 * float(spare.abs().max()), 1e-100)
+    if block.shape[1] > values:
+        factors, offset = rows[:, values:].mean(1), mean_image
+        expected = factors * math.sqrt(bins.constants)
+    else:
+        factors, offset = rows @ bins.pixel_weights / ((bins.edges[:-1] + bins.edges[1:]) / 2), 0 * mean_image
+        expected = rows @ F.normalize(mean_image, dim=0)
+    # Both in standard deviations of what noise alone gives.
+    excess = ((rows / noise).square().mean(1).sqrt() - 1) * math.sqrt(2 * block.shape[1])
+    clarity = torch.hypot(expected / noise, excess.clamp(min=0))
+    order = clarity.argsort(descending=True, stable=True)
+    order = order[(clarity[order] > 1e-3) & (factors[order] != 0)][:most]
+    images = offset + rows[order, :values] / factors[order, None]
+    return images.clamp(0, 1).float().view(-1, *bins.mean_image.shape), int((clarity[order] > STANDS_OUT).sum())

@@ -16,7 +16,8 @@ from fl_lightning.engine.data import ArraySamples, Samples
 from fl_lightning.engine.reporting import Finding, Table
 from fl_lightning.engine.scoring import Scoring
 from fl_lightning.engine.setup import Setup
-from fl_lightning.leakage.scores import DECOYS, blind_reconstructions, chance_of_reidentifying
+from fl_lightning.leakage.matching import DECOYS
+from fl_lightning.leakage.scores import blind_reconstructions
 from fl_lightning.settings import setting
 
 SIGNIFICANCE = 0.005
@@ -60,7 +61,7 @@ class ReconstructionAttack(FederatedCallback):
     def _report(self, scoring: Scoring, attempts: Sequence[Attempt]) -> None:
         """Logs the worst leak among the attempts. Its floor is the best of equally many tries on noise."""
         held_out = [each.head(DECOYS) for each in (scoring.data.test, self._public) if each is not None]
-        unrelated = torch.cat([self._pixels.images(each) for each in held_out])[:DECOYS]
+        crowd = leakage.Crowd(torch.cat([self._pixels.images(each) for each in held_out]))
         results, picked, chances = [], [], []
         for attempt in attempts:
             truth = {c: s for c in attempt.candidates if len(s := scoring.trained_on(c, attempt.replay))}
@@ -69,10 +70,10 @@ class ReconstructionAttack(FederatedCallback):
             found, noise, odds = {}, [], []
             for client, samples in truth.items():
                 own, originals = attempt.candidates[client], self._pixels.images(samples)
-                found[client] = leakage.Reconstructions.of(originals, own.images[: own.trusted], unrelated, own.images)
-                odds += [chance_of_reidentifying(len(originals), len(own.images), len(unrelated))] * len(originals)
+                found[client] = leakage.Reconstructions.of(originals, own.images[: own.trusted], crowd, own.images)
+                odds += [crowd.chance(len(originals), len(own.images))] * len(originals)
                 if own.from_noise is not None:
-                    noise.append(leakage.reidentified(originals, own.from_noise, unrelated))
+                    noise.append(crowd.reidentified(originals, own.from_noise))
             every = leakage.Reconstructions.joined(list(found.values()))
             scoring.log(f"{attempt.name}/recovered", _share(every.recovered))
             scoring.log(f"{attempt.name}/reidentified", _share(every.reidentified))
@@ -82,7 +83,7 @@ class ReconstructionAttack(FederatedCallback):
         if not results:
             return
         name, truth, found, every = max(results, key=lambda result: _rank(result[3]))
-        blind = zip(*(blind_reconstructions(each.originals, unrelated) for each in found.values()), strict=True)
+        blind = zip(*(blind_reconstructions(each.originals, crowd) for each in found.values()), strict=True)
         floor, most_picked = max(chance for chance, _ in chances), max(picked, key=_share)
         scores = leakage.Scores.of(
             every,

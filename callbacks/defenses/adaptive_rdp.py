@@ -54,8 +54,8 @@ class AdaptiveRDP(FederatedCallback):
     target_epsilon: float | None = setting(None, "The guarantee in certified mode; null: 5", above=0)
     delta: float = setting(1e-5, "The chance that the guarantee fails", above=0, below=1)
     alpha: float = setting(2.0, "The Renyi order in paper mode's eq. 3; certified mode chooses its own", above=1)
-    decay: float = setting(0.9, "Factor on the noise in each round", above=0, at_most=1)
-    gamma: float = setting(1.0, "How much the updates' variance lowers the noise", at_least=0)
+    decay: float | None = setting(None, "Factor on the noise each round; null: halve it over the run", above=0, at_most=1)
+    gamma: float = setting(0.1, "How much the updates' variance lowers the noise", at_least=0)
 
     def on_federation_start(self, setup: Setup) -> None:
         guarantees.refuse_batch_norm(setup.architecture, self.key)
@@ -63,6 +63,7 @@ class AdaptiveRDP(FederatedCallback):
         central = self._central = update_clipping.CentralNoise(self, setup)
         self._size, self.spent, self.paper_score = setup.cohorts.size, 0.0, 0.0
         self._planned: int | None = None
+        self._decay = self.decay or 0.5 ** (1 / guarantees.planned_rounds(setup, self.key))
         claim = central.claim(f"RDP-FL in {self.mode} mode", self.delta)
         if self.mode == "paper":
             if self.target_epsilon is not None:
@@ -112,12 +113,12 @@ class AdaptiveRDP(FederatedCallback):
         self.paper_score += sigma  # Eq. 5 sums the right-hand side of eq. 3.
         if self._planned is None:
             self._central.spend(commit, used)
-            self.noise_multiplier = next_noise(used, _variance(commit.notes.records.values()), self.decay, self.gamma)
+            self.noise_multiplier = next_noise(used, _variance(commit.notes.records.values()), self._decay, self.gamma)
         else:
             commit.ledger.spend(self.key, Gaussian(used, self._filter.rate))
             self.spent += self._filter.cost(used)
             if commit.round < self._planned:
-                wanted = next_noise(used, commit.notes.released, self.decay, self.gamma)
+                wanted = next_noise(used, commit.notes.released, self._decay, self.gamma)
                 self.noise_multiplier = self._fitted(wanted, commit.round + 1)
         commit.log("epsilon", commit.ledger.epsilon(self.key))
         commit.log("sigma", sigma)
@@ -130,14 +131,15 @@ class AdaptiveRDP(FederatedCallback):
             yield Finding("RDP-FL", text)
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"noise_multiplier": self.noise_multiplier, "spent": self.spent, "paper_score": self.paper_score}
+        state: dict[str, Any] = {"noise_multiplier": self.noise_multiplier, "spent": self.spent, "paper_score": self.paper_score}
+        state["decay"] = self._decay
         if self._planned is not None:
             state["plan"] = [self._planned, self._constant, self._filter.order, self._filter.budget, self._filter.rate]
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.noise_multiplier, self.spent = state_dict["noise_multiplier"], state_dict["spent"]
-        self.paper_score = state_dict["paper_score"]
+        self.paper_score, self._decay = state_dict["paper_score"], state_dict["decay"]
         if "plan" in state_dict:
             self._planned, self._constant, *fixed = state_dict["plan"]
             self._filter = RenyiFilter(*fixed)

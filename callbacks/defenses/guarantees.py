@@ -44,5 +44,5 @@ def refuse_extension(planned_rounds: int | None, setup: Setup, key: str) -> None
 
 def planned_rounds(setup: Setup, key: str) -> int:
     if setup.rounds is None:
-        raise UserError(f"{key}: target_epsilon needs a planned end; set the Trainer's max_epochs or max_steps")
+        raise UserError(f"{key} needs a planned end to set its noise; set the Trainer's max_epochs or max_steps")
     return setup.rounds

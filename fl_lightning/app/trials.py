@@ -22,7 +22,7 @@ from fl_lightning.files import write_file
 
 log = logging.getLogger(__name__)
 
-INCIDENTAL = (*CHANGEABLE_ON_RESUME, "federation.engine", "output_dir")
+INCIDENTAL = (*CHANGEABLE_ON_RESUME, "federation.engine", "output_dir", "callbacks.imprint.lpips_weights")
 PRELOADED = ["fl_lightning.app.assembly", "fl_lightning.app.folder_reporter", "fl_lightning.callbacks", "opacus"]
 """Imported once, by the process that trials are forked from. It saves each of them several seconds."""
 

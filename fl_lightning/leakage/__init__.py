@@ -5,7 +5,7 @@ Example:
     print(scores.means()["recovered"])
 """
 
-from fl_lightning.leakage.matching import match, psnr, reidentified, ssim
+from fl_lightning.leakage.matching import Crowd, match, psnr, ssim
 from fl_lightning.leakage.perceptual import TIERS, Lpips, load_lpips, tier_shares
 from fl_lightning.leakage.pictures import comparison_grid, to_picture
 from fl_lightning.leakage.scores import RECOVERED_DB, Reconstructions, Scores, score_reconstructions
@@ -13,6 +13,7 @@ from fl_lightning.leakage.scores import RECOVERED_DB, Reconstructions, Scores, s
 __all__ = [
     "RECOVERED_DB",
     "TIERS",
+    "Crowd",
     "Lpips",
     "Reconstructions",
     "Scores",
@@ -20,7 +21,6 @@ __all__ = [
     "load_lpips",
     "match",
     "psnr",
-    "reidentified",
     "score_reconstructions",
     "ssim",
     "tier_shares",

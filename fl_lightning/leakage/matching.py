@@ -7,6 +7,7 @@ from torch import Tensor
 from torchmetrics.functional.image import peak_signal_noise_ratio, structural_similarity_index_measure
 
 MAX_PSNR = 100.0
+DECOYS = 2000
 
 
 def match(originals: Tensor, candidates: Tensor) -> Tensor:
@@ -36,21 +37,29 @@ def ssim(originals: Tensor, reconstructions: Tensor) -> Tensor:
     return values.reshape(-1)
 
 
-def reidentified(originals: Tensor, candidates: Tensor, decoys: Tensor) -> Tensor:
-    """For each original, whether some candidate picks it out of the originals and decoys by centred correlation.
+class Crowd:
+    """Images of the same kind that the client does not hold: the decoys, and the mean image."""
 
-    This finds leaks that PSNR and SSIM call safe: a candidate may look like noise and still point to one patient.
-    """
-    pool = torch.cat([originals, decoys]).flatten(1).double()
-    mean = pool.mean(0)
+    def __init__(self, unrelated: Tensor) -> None:
+        self.images = unrelated[:DECOYS].float()
+        self.mean = self.images.mean(0, keepdim=True)
+        self._centred = self._centre(self.images)
 
-    def centred(images: Tensor) -> Tensor:
-        differences = images - mean
-        return F.normalize(differences - differences.mean(1, keepdim=True), dim=1, eps=1e-9)
+    def _centre(self, images: Tensor) -> Tensor:
+        differences = (images.float() - self.mean).flatten(1)
+        return F.normalize(differences - differences.mean(1, keepdim=True), dim=1, eps=1e-3)
 
-    if not len(candidates):
-        return torch.zeros(len(originals), dtype=torch.bool)
-    correlations = centred(candidates.flatten(1).double()) @ centred(pool).T
-    best = correlations.amax(1, keepdim=True)
-    # An exact repeat of the best image ties with it, and is picked out as well.
-    return ((correlations[:, : len(originals)] >= best - 1e-9) & (best > 1e-6)).any(0)
+    def reidentified(self, originals: Tensor, candidates: Tensor) -> Tensor:
+        """For each original, whether some candidate picks it out of the originals and decoys by centred correlation.
+
+        This finds leaks that PSNR and SSIM call safe: a candidate may look like noise and still point to one patient.
+        """
+        guesses = self._centre(candidates)
+        own = guesses @ self._centre(originals).T
+        best = torch.cat([own, guesses @ self._centred.T], dim=1).amax(1, keepdim=True)
+        # An exact repeat of the best image ties with it, and is picked out as well.
+        return ((own >= best - 1e-6) & (best > 1e-3)).any(0)
+
+    def chance(self, originals: int, guesses: int) -> float:
+        """Of an original being picked by guesses that each take one image at random."""
+        return 1 - (1 - 1 / (originals + len(self.images))) ** guesses

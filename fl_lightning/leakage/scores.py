@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from fl_lightning.leakage import matching
+from fl_lightning.leakage.matching import Crowd
 from fl_lightning.leakage.perceptual import tier_shares
 
 RECOVERED_DB = 40.0
 """An image counts as recovered above this PSNR."""
-DECOYS = 2000
 LPIPS_FLOOR_IMAGES = 64
 """LPIPS is slow, so its floors are measured on at most this many images, evenly spaced."""
 
@@ -32,13 +32,13 @@ class Reconstructions:
     reidentified: Tensor
 
     @classmethod
-    def of(cls, originals: Tensor, candidates: Tensor, unrelated: Tensor, guesses: Tensor | None = None) -> Self:
+    def of(cls, originals: Tensor, candidates: Tensor, crowd: Crowd, guesses: Tensor | None = None) -> Self:
         """`guesses` are tried for re-identification in place of the candidates, and may include doubtful ones."""
         originals, candidates = originals.float(), candidates.float().nan_to_num().clamp(0, 1)
         guesses = candidates if guesses is None else guesses.float().nan_to_num().clamp(0, 1)
         chosen = matching.match(originals, candidates)
-        images = torch.cat([candidates, unrelated.float().mean(0, keepdim=True)])[chosen]
-        picked = matching.reidentified(originals, guesses, unrelated[:DECOYS].float())
+        images = torch.cat([candidates, crowd.mean])[chosen]
+        picked = crowd.reidentified(originals, guesses)
         return cls(originals, images, chosen >= 0, matching.psnr(originals, images), picked)
 
     @classmethod
@@ -93,15 +93,10 @@ class Scores:
         return means
 
 
-def blind_reconstructions(originals: Tensor, unrelated: Tensor) -> list[Reconstructions]:
+def blind_reconstructions(originals: Tensor, crowd: Crowd) -> list[Reconstructions]:
     """What no information gives: the mean image, and as many unrelated images matched in the same way."""
     nothing = originals[:0]
-    return [Reconstructions.of(originals, each, unrelated, nothing) for each in (nothing, unrelated[: len(originals)])]
-
-
-def chance_of_reidentifying(originals: int, guesses: int, unrelated: int) -> float:
-    """For guesses that each pick one image of the pool at random."""
-    return 1 - (1 - 1 / (originals + min(unrelated, DECOYS))) ** guesses
+    return [Reconstructions.of(originals, each, crowd, nothing) for each in (nothing, crowd.images[: len(originals)])]
 
 
 def score_reconstructions(
@@ -120,9 +115,9 @@ def score_reconstructions(
         lpips: From `load_lpips`.
         classifier: Maps images to predicted labels, to compare with the originals' `labels`.
     """
-    chance = chance_of_reidentifying(len(originals), len(candidates), len(unrelated))
-    found = Reconstructions.of(originals, candidates, unrelated)
-    return Scores.of(found, blind_reconstructions(originals, unrelated), chance, lpips, classifier, labels)
+    crowd = Crowd(unrelated)
+    found, chance = Reconstructions.of(originals, candidates, crowd), crowd.chance(len(originals), len(candidates))
+    return Scores.of(found, blind_reconstructions(originals, crowd), chance, lpips, classifier, labels)
 
 
 def _mean(values: Tensor) -> float:

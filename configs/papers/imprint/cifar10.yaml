@@ -1,6 +1,6 @@
 # Noor, its attack on cifar10. `strongest` reports the thesis's own attacker too, as imprint/paper/*.
 data: {name: cifar10, samples_per_client: 64}
-model: {name: cnn}
+model: {name: lenet5}
 federation: {rounds: 15, clients: 5}
 client: {steps: 10, batch_size: 64, optimizer: sgd, lr: 0.1}
 callbacks:

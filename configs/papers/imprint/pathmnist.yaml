@@ -1,6 +1,6 @@
 # Noor, its attack on pathmnist. `strongest` reports the thesis's own attacker too, as imprint/paper/*.
 data: {name: pathmnist, samples_per_client: 64}
-model: {name: cnn}
+model: {name: lenet5}
 federation: {rounds: 15, clients: 5}
 client: {steps: 10, batch_size: 64, optimizer: sgd, lr: 0.1}
 callbacks:

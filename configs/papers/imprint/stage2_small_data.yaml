@@ -1,5 +1,5 @@
 # Noor, section 5.3, stage 2: 64 images a client.
 data: {name: mnist, samples_per_client: 64}
-model: {name: cnn}
+model: {name: lenet5}
 federation: {rounds: 15, clients: 5}
 client: {steps: 10, batch_size: 64, optimizer: sgd, lr: 0.1}

@@ -1,6 +1,6 @@
 # Noor, section 5.3, stage 4: its attack, whose module stays in during training.
 data: {name: mnist, samples_per_client: 64}
-model: {name: cnn}
+model: {name: lenet5}
 federation: {rounds: 15, clients: 5}
 client: {steps: 10, batch_size: 64, optimizer: sgd, lr: 0.1}
 callbacks:
