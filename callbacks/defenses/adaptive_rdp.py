@@ -20,8 +20,8 @@ from fl_lightning.settings import setting
 log = logging.getLogger(__name__)
 
 PAPER_EPSILON = 5.0
-FIRST_NOISE, LEAST_NOISE, MOST_NOISE = 1.5, 0.5, 3.0
-"""The certified schedule, in multiples of the constant noise that would meet the same target."""
+LEAST_NOISE, MOST_NOISE = 0.5, 3.0
+"""The bounds of the certified schedule, in multiples of the constant noise that would meet the same target."""
 
 
 def first_sigma(sensitivity: float, alpha: float, delta: float) -> float:
@@ -55,7 +55,8 @@ class AdaptiveRDP(FederatedCallback):
     delta: float = setting(1e-5, "The chance that the guarantee fails", above=0, below=1)
     alpha: float = setting(2.0, "The Renyi order in paper mode's eq. 3; certified mode chooses its own", above=1)
     decay: float | None = setting(None, "Factor on the noise each round; null: halve it over the run", above=0, at_most=1)
-    gamma: float = setting(0.1, "How much the updates' variance lowers the noise", at_least=0)
+    gamma: float = setting(0.02, "How much the updates' variance lowers the noise", at_least=0)
+    start: float = setting(1.5, "Certified mode's first noise, as a multiple of the constant one", at_least=0.5, at_most=3)
 
     def on_federation_start(self, setup: Setup) -> None:
         guarantees.refuse_batch_norm(setup.architecture, self.key)
@@ -78,7 +79,7 @@ class AdaptiveRDP(FederatedCallback):
         epsilon, rate = self.target_epsilon or PAPER_EPSILON, setup.cohorts.rate if setup.cohorts.poisson else 1.0
         self._planned = guarantees.planned_rounds(setup, self.key)
         self._filter, self._constant = RenyiFilter.for_target(epsilon, self.delta, rate=rate, steps=self._planned)
-        self.noise_multiplier = self._fitted(FIRST_NOISE * self._constant, next_round=1)
+        self.noise_multiplier = self._fitted(self.start * self._constant, next_round=1)
         setup.ledger.open(self.key, claim, preset=(self._filter.order, epsilon))
 
     def _fitted(self, wanted: float, next_round: int) -> float:

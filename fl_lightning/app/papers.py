@@ -79,7 +79,7 @@ def _quantization() -> Iterator[Table]:
 def _rdp_fl() -> Iterator[Table]:
     medical, cifar = "papers/rdp_fl/medical_mnist", "papers/rdp_fl/cifar10"
     constant = Row("medical_constant_5", "Medical MNIST, client-level", medical, published="90 to 96")
-    strict = ["callbacks.client_dp.target_epsilon=1", "client.epochs=10"]
+    strict = ["callbacks.adaptive_rdp={target_epsilon: 1, clip: 1}", "client.epochs=10", "client.lr=3"]
     recipes = [
         constant,
         Row("cifar10", "CIFAR-10, client-level, pretrained backbone", cifar, published="75 to 89, from scratch"),
@@ -90,11 +90,11 @@ def _rdp_fl() -> Iterator[Table]:
     yield Table("recipes", "Accuracy at a true epsilon", recipes, [EPSILON, ACCURACY], "Paper, %")
 
     def variant(name: str, label: str, *overrides: str) -> Row:
-        return Row(f"medical_{name}", label, medical, ["callbacks.client_dp=null", *overrides])
+        return Row(f"medical_{name}", label, medical, ["callbacks.adaptive_rdp=null", *overrides])
 
     rows = []
     for epsilon in (1, 5):
-        fixed = Row(f"medical_constant_{epsilon}", "Constant noise", medical, [f"callbacks.client_dp.target_epsilon={epsilon}"])
+        fixed = Row(f"medical_constant_{epsilon}", "Constant noise", medical, [f"callbacks.adaptive_rdp.target_epsilon={epsilon}"])
         rows += [fixed, variant(f"adaptive_{epsilon}", "Adaptive noise, certified", f"callbacks.adaptive_rdp={{target_epsilon: {epsilon}, clip: 0.5}}")]
     for name, label, schedule in (("fixed", "gamma 0, decay 1", "gamma: 0, decay: 1"), ("adaptive", "gamma 1, decay 0.9", "gamma: 1, decay: 0.9")):
         rows.append(variant(f"paper_{name}", f"Paper mode, {label}", f"callbacks.adaptive_rdp={{mode: paper, clip: 1, {schedule}}}"))

@@ -3,6 +3,7 @@
 data: {name: cifar10, train_samples: 10000, test_samples: 3000}
 model: {name: hf/facebook/dinov2-small, frozen: true}
 federation: {rounds: 20, clients: 100}
-client: {epochs: 1, batch_size: 25, optimizer: sgd, lr: 20}
+client: {epochs: 4, batch_size: 25, optimizer: sgd, lr: 10}
 callbacks:
-  adaptive_rdp: {mode: certified, target_epsilon: 5, delta: 1.0e-5, clip: 3.0}
+  # Constant noise, which did better on validation data than noise that adapts.
+  adaptive_rdp: {mode: certified, target_epsilon: 5, delta: 1.0e-5, clip: 3.0, start: 1, decay: 1, gamma: 0}

@@ -4,4 +4,5 @@ model: {name: cnn, norm: group}
 federation: {rounds: 10, clients: 100}
 client: {epochs: 1, batch_size: 32, optimizer: sgd, lr: 0.05}
 callbacks:
-  adaptive_rdp: {mode: certified, target_epsilon: 5, delta: 1.0e-5, clip: 0.5}
+  # Constant noise; docs/results.md compares it with noise that adapts.
+  adaptive_rdp: {mode: certified, target_epsilon: 5, delta: 1.0e-5, clip: 0.5, start: 1, decay: 1, gamma: 0}

@@ -1,0 +1,43 @@
+import logging
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ.update(
+    WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1"
+)
+os.environ.pop("WANDB_API_KEY", None)
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    import torch
+
+    monkeypatch.chdir(tmp_path)
+    for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "TORCH_HOME", "NETRC"):
+        monkeypatch.setenv(name, str(tmp_path.parent / name.lower()))
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    logger = logging.getLogger("fl_lightning")
+    logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture
+def real_data():
+    if not os.environ.get("FL_LIGHTNING_DATA"):
+        pytest.skip("set FL_LIGHTNING_DATA to a folder with the real data sets")
+    return Path(os.environ["FL_LIGHTNING_DATA"])
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process, and gives its status and all that it printed."""
+    from fl_lightning.app.cli import main
+
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        captured = capsys.readouterr()
+        return status, captured.out + captured.err
+
+    return run

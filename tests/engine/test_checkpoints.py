@@ -1,0 +1,76 @@
+import errno
+
+import pytest
+import torch
+from helpers import digits, fit, weights
+
+from fl_lightning import callbacks
+from fl_lightning.engine.reporting import Reporter
+from fl_lightning.errors import RunError, UserError
+
+SETUPS = {
+    "quantized": lambda: [callbacks.DynamicQuantization(), callbacks.Eavesdropper(gamma=0.5), callbacks.DPSGD(noise_multiplier=1)],
+    "central": lambda: [callbacks.ClientDP(noise_multiplier=0.1), callbacks.SecureAggregation(), callbacks.ImprintAttack(bins=8)],
+    "paper": lambda: [callbacks.AdaptiveRDP(mode="paper", decay=0.9, clip=0.1), callbacks.StaircaseResponse()],
+}
+
+
+def timeless(outcome):
+    return [{name: value for name, value in row.items() if not name.startswith("time/")} for row in outcome.history]
+
+
+@pytest.mark.parametrize("name", SETUPS)
+def test_six_rounds_equal_three_a_resume_and_three_more(name, tmp_path):
+    options = {"clients_per_round": 4, "aggregator": "fedadam", "sampling": "poisson"}
+    whole, expected = fit(*SETUPS[name](), rounds=6, **options)
+    fit(*SETUPS[name](), rounds=3, checkpoint=tmp_path / "c", **options)
+    resumed, outcome = fit(*SETUPS[name](), rounds=6, resume=tmp_path / "c", **options)
+    assert torch.equal(weights(whole), weights(resumed))
+    assert timeless(outcome) == timeless(expected)
+    assert (outcome.privacy, outcome.findings) == (expected.privacy, expected.findings)
+
+
+class Interrupting(Reporter):
+    def on_round(self, report):
+        if report.round == 4:
+            raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("kind", [callbacks.AdaptiveRDP, callbacks.ClientDP, callbacks.DPSGD])
+def test_a_calibrated_run_resumes_to_its_planned_end_and_no_further(kind, tmp_path):
+    whole, expected = fit(kind(target_epsilon=3), rounds=6)
+    with pytest.raises(KeyboardInterrupt):
+        fit(kind(target_epsilon=3), rounds=6, checkpoint=tmp_path / "c", checkpoint_every=100, reporters=[Interrupting()])
+    assert torch.load(tmp_path / "c", weights_only=True)["round"] == 3
+    resumed, outcome = fit(kind(target_epsilon=3), rounds=6, resume=tmp_path / "c")
+    assert torch.equal(weights(whole), weights(resumed)) and outcome.privacy == expected.privacy
+    with pytest.raises(UserError, match="calibrated to target_epsilon for 6 rounds"):
+        fit(kind(target_epsilon=3), rounds=7, resume=tmp_path / "c")
+
+
+def test_damaged_newer_and_pickled_checkpoints_are_refused(tmp_path):
+    path = tmp_path / "c"
+    fit(rounds=1, checkpoint=path)
+    content, state = path.read_bytes(), torch.load(path, weights_only=True)
+    middle = len(content) // 2
+    for damaged in (content[:middle], content[:middle] + bytes(8) + content[middle + 8 :], b""):
+        path.write_bytes(damaged)
+        with pytest.raises(UserError, match="corrupt"):
+            fit(resume=path)
+    for changed, cause in (({"format_version": 2}, "newer"), ({"extra": digits}, "more than tensors")):
+        torch.save(state | changed, path)
+        with pytest.raises(UserError, match=cause):
+            fit(resume=path)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
+    fit(rounds=1, checkpoint=tmp_path / "c")
+    before = (tmp_path / "c").read_bytes()
+
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(RunError, match="No space left"):
+        fit(rounds=2, checkpoint=tmp_path / "c", resume=tmp_path / "c")
+    assert (tmp_path / "c").read_bytes() == before and [each.name for each in tmp_path.iterdir()] == ["c"]
