@@ -141,12 +141,19 @@ class CanaryAudit(FederatedCallback):
     def _conclude(self, commit: Commit) -> None:
         guesses, ranked = self.guesses or self.canaries, self._included[self.evidence.argsort(stable=True)]
         correct = int((~ranked[: guesses // 2]).sum() + ranked[guesses // 2 - guesses :].sum())
-        bound = partial(epsilon_lower_bound, self._claim.delta, canaries=self.canaries, guesses=guesses)
-        found, claimed = bound(correct=correct), commit.ledger.epsilon(self._claim.callback)
+        bound = partial(epsilon_lower_bound, self._claim.delta, canaries=self.canaries)
+        # Under sampling, many canaries that are in are never drawn, and only the clearest tell. Both tests are fixed
+        # beforehand, and share the 5% risk.
+        clearest = ranked[-max(guesses // 5, 1) :]
+        found = max(
+            bound(guesses=guesses, correct=correct, risk=0.045),
+            bound(guesses=len(clearest), correct=int(clearest.sum()), risk=0.005),
+        )
+        most, claimed = bound(guesses=guesses, correct=guesses, risk=0.045), commit.ledger.epsilon(self._claim.callback)
         refuted = claimed is not None and found > claimed
         if refuted:
             commit.ledger.void(self._claim.callback, f"canaries prove epsilon above {found:.2f}, against {claimed:.3g} claimed")
-        results = {"epsilon_lower_bound": found, "most_provable": bound(correct=guesses), "claimed_epsilon": claimed}
+        results = {"epsilon_lower_bound": found, "most_provable": most, "claimed_epsilon": claimed}
         for name, value in (results | {"correct": correct / guesses, "refuted": int(refuted)}).items():
             commit.log(name, value)
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -85,10 +85,14 @@ class ImprintAttack(ReconstructionAttack):
     def on_probe(self, probe: Probe) -> list[Attempt]:
         if self.persistent or probe.server.round not in self.rounds or not _targets(probe.server):
             return []
-        designer, attempts = self._designer(probe.server, probe.batchings), []
+        designer, weights, attempts = self._designer(probe.server, probe.batchings), probe.server.weights, []
+        if self.attacker == "strongest" and not designer.passes_gradient():
+            # The server chooses the weights too, so it sends others in place of the zeros.
+            weights = weights + (weights == 0) * probe.server.streams.shared("filler").normal_like(weights).abs() / 10
+            designer = replace(designer, model=self._setup.build(weights))
         for attacker in designer.strongest() if self.attacker == "strongest" else [designer.paper()]:
             try:
-                total = probe.replay(attacker.name, partial(_plant, attacker))
+                total = probe.replay(attacker.name, partial(_plant, attacker, weights))
             except DivergedError as error:
                 log.info("%s: the %s setting broke its own replay, and is left out (%s).", self.key, attacker.name, error)
                 continue
@@ -105,7 +109,7 @@ class ImprintAttack(ReconstructionAttack):
 
     def on_broadcast(self, delivery: Delivery) -> None:
         if self.persistent and _targets(delivery.server):
-            _plant(self._resident_attacker(delivery.server), delivery)
+            _plant(self._resident_attacker(delivery.server), delivery.weights, delivery)
 
     def on_sum(self, total: Sum, server: Server) -> list[Attempt]:
         if not self.persistent or server.round not in self.rounds or not _targets(server):
@@ -121,8 +125,8 @@ class ImprintAttack(ReconstructionAttack):
             work, block = batchings[client], block_of(injected, slot, self._values)
             most = min(work.records, work.steps * work.batch_size)
             noise = server.streams.shared(f"floor {attacker.name}", client).normal_like(block.cpu())
-            from_noise, _ = recover(noise, attacker.bins, most)
-            found[client] = Candidates(*recover(block, attacker.bins, most), from_noise)
+            from_noise, _ = recover(noise, attacker.bins, most, server.share(client))
+            found[client] = Candidates(*recover(block, attacker.bins, most, server.share(client)), from_noise)
         return found
 
     def on_score(self, scoring: Scoring) -> None:
@@ -134,6 +138,6 @@ def _targets(server: Server) -> list[int]:
     return [client for client in server.cohort if client not in server.made_up]
 
 
-def _plant(attacker: Attacker, delivery: Delivery) -> None:
-    targets = _targets(delivery.server)
+def _plant(attacker: Attacker, weights: Tensor, delivery: Delivery) -> None:
+    targets, delivery.weights = _targets(delivery.server), weights
     delivery.front = attacker.front(targets.index(delivery.client) if delivery.client in targets else 0, len(targets))

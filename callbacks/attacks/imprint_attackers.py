@@ -21,6 +21,8 @@ from fl_lightning.engine.streams import Streams
 
 PAPER_SCALE, RESCALED, LARGE_SCALE = 500, 1e6, 1e9
 """At a large scale one gradient throws a row out of every image's reach, so later steps cannot blur it."""
+HUGE_SCALE = 1e16
+"""Makes the first weights so small that Adam's weight decay on them stays below even a tiny gradient."""
 PUSH = 1e-3
 MOST_CLASSES = 128
 """The Jacobian that finds an anchor takes a backward pass a class."""
@@ -83,7 +85,7 @@ class Designer:
         """Scale and push. Under Adam the rows' gradient stays below its eps, where its step is proportional."""
         if math.isinf(self._response.linear_up_to):
             return LARGE_SCALE, PUSH
-        return 1e3 * LARGE_SCALE, self._response.linear_up_to * self.batching.batch_size / (1e3 * LARGE_SCALE)
+        return HUGE_SCALE, self._response.linear_up_to * self.batching.batch_size / HUGE_SCALE
 
     @cached_property
     def _images(self) -> Tensor:
@@ -141,13 +143,20 @@ class Designer:
             (jacobian,) = torch.autograd.grad(logits.diagonal().sum(), copies)
         return logits[0].detach(), torch.linalg.pinv(jacobian.flatten(1).nan_to_num().double(), rtol=1e-6).to(anchor)
 
+    def passes_gradient(self) -> bool:
+        """A model whose head starts at zero gives its input no gradient, and so the module in front of it none."""
+        return self._slope(self._random_direction(), None) > 0
+
     def _normalized(self, direction: Tensor, anchor: Tensor | None) -> Tensor:
-        """Scaled so that a step along it changes most public images' loss by about one."""
+        slope = self._slope(direction, anchor)
+        return direction / slope if 0 < slope < math.inf else direction
+
+    def _slope(self, direction: Tensor, anchor: Tensor | None) -> float:
+        """What a step along the direction changes a public image's loss by, for all but the steepest tenth."""
         batch = placed(self.public.raw().head(32).whole(), self._like.device, self._like.dtype)
         steps = self._like.new_zeros(len(inputs_of(batch)), 1, 1, 1, requires_grad=True)
         with torch.enable_grad(), StandInTrainer().driving(self.model):
             moved = map_inputs(batch, lambda inputs: (inputs if anchor is None else anchor) + steps * direction)
             loss = loss_of(call_step(self.model.training_step, moved, 0))
             slopes = torch.autograd.grad(loss, steps)[0] if loss is not None else steps.detach()
-        size = float(slopes.abs().quantile(0.9)) * len(steps)
-        return direction / size if 0 < size < math.inf else direction
+        return float(slopes.abs().quantile(0.9)) * len(steps)

@@ -143,27 +143,29 @@ def block_of(injected: Mapping[str, Tensor], slot: int, values: int) -> Tensor:
     return injected[f"front.blocks.{slot}.weight"]
 
 
-def recover(block: Tensor, bins: Bins, most: int) -> tuple[Tensor, int]:
+def recover(block: Tensor, bins: Bins, most: int, share: float) -> tuple[Tensor, int]:
     """Up to `most` images from one client's block, the clearest first, and how many of them stand out from noise.
 
     A row is a multiple of the image that was alone in its bin. The row's constant inputs undo that factor and its
-    sign or, in the published module, the bin's brightness does.
+    sign or, in the published module, the bin's brightness does. `share` is the client's weight in the mean.
     """
     block, mean_image = block.double().cpu(), bins.mean_image.flatten().double()
     spare, values = block[len(bins) :], len(mean_image)
     rows = block[: len(bins)] - spare.mean()
+    # A quantizer has no level at zero, so each client adds an offset to the rows that it leaves empty, and only those.
+    filled = rows + share * spare.mean()
     # Where the spare rows are constant, all that is left in an empty row is the rounding of their mean.
     noise = max(float(spare.std(correction=0)), 1e-9 * float(spare.abs().max()), 1e-100)
     if block.shape[1] > values:
-        factors, offset = rows[:, values:].mean(1), mean_image
-        expected = factors * math.sqrt(bins.constants)
+        factors, offset = filled[:, values:].mean(1), mean_image
+        expected = rows[:, values:].mean(1) * math.sqrt(bins.constants)
     else:
-        factors, offset = rows @ bins.pixel_weights / ((bins.edges[:-1] + bins.edges[1:]) / 2), 0 * mean_image
+        factors, offset = filled @ bins.pixel_weights / ((bins.edges[:-1] + bins.edges[1:]) / 2), 0 * mean_image
         expected = rows @ F.normalize(mean_image, dim=0)
     # Both in standard deviations of what noise alone gives.
     excess = ((rows / noise).square().mean(1).sqrt() - 1) * math.sqrt(2 * block.shape[1])
     clarity = torch.hypot(expected / noise, excess.clamp(min=0))
     order = clarity.argsort(descending=True, stable=True)
     order = order[(clarity[order] > 1e-3) & (factors[order] != 0)][:most]
-    images = offset + rows[order, :values] / factors[order, None]
+    images = offset + filled[order, :values] / factors[order, None]
     return images.clamp(0, 1).float().view(-1, *bins.mean_image.shape), int((clarity[order] > STANDS_OUT).sum())

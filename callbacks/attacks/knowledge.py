@@ -59,7 +59,7 @@ class Response:
 
     @classmethod
     def of(cls, optimizer: torch.optim.Optimizer, steps: int) -> Self:
-        gradients = 10.0 ** torch.arange(-16, 7, dtype=torch.float64)
+        gradients = 10.0 ** torch.arange(-19, 7, dtype=torch.float64)
         weights = torch.zeros_like(gradients, requires_grad=True)
         try:
             twin: Any = type(optimizer)([weights], lr=optimizer.param_groups[0]["lr"])  # type: ignore[call-arg]

@@ -37,7 +37,7 @@ def _logged_in() -> bool:
     import wandb
 
     with tolerating_outage():
-        return wandb.login(prompt=False, verify=False)
+        return bool(os.environ.get("WANDB_API_KEY")) or wandb.login(prompt=False, verify=False)
     return False
 
 
@@ -68,7 +68,7 @@ def start_run(section: WandbSection, folder: Path, config: Mapping[str, Any]) ->
             id_file.write_text(run_id)
             return wandb.init(
                 id=run_id,
-                dir=folder,
+                dir=folder.resolve(),
                 mode=attempt,
                 project=section.project,
                 entity=section.entity,
@@ -123,7 +123,7 @@ class WandbReporter(Reporter):
 
         with tolerating_outage():
             paths = [path for name in plots.NAMES if finished and (path := self.folder.media / f"{name}.png").exists()]
-            pictures = {f"plots/{path.stem}": wandb.Image(str(path)) for path in paths}
+            pictures = {f"plots/{path.stem}": wandb.Image(str(path.resolve())) for path in paths}
             if pictures:
                 self.run.log(pictures | {"round": len(outcome.history)}, step=len(outcome.history), commit=True)
             self.run.summary.update(summarize(outcome, finished))

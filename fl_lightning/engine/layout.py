@@ -48,7 +48,7 @@ class Layout:
         """Views of a vector, or of each row of a matrix, by name."""
         entries = self.injected + self.parameters + self.buffers
         parts = vector.split([math.prod(shape) for _, shape in entries], dim=-1)
-        return {name: part.view(*part.shape[:-1], *shape) for (name, shape), part in zip(entries, parts, strict=True)}
+        return {name: part.view(part.shape[:-1] + shape) for (name, shape), part in zip(entries, parts, strict=True)}
 
     def repair(self, vector: Tensor) -> Tensor:
         """Keeps running variances at or above zero, in place."""

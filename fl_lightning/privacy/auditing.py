@@ -4,8 +4,6 @@ import numpy as np
 from scipy.special import expit
 from scipy.stats import binom
 
-CONFIDENCE = 0.95
-
 
 def p_value(epsilon: float, delta: float, *, canaries: int, guesses: int, correct: int) -> float:
     """At most this is the chance of so many correct guesses under (epsilon, delta)-DP: their Corollary 5.4."""
@@ -14,11 +12,11 @@ def p_value(epsilon: float, delta: float, *, canaries: int, guesses: int, correc
     return min(float(tails[0] + 2 * canaries * delta * slack), 1.0)
 
 
-def epsilon_lower_bound(delta: float, *, canaries: int, guesses: int, correct: int) -> float:
-    """The largest epsilon that the guesses refute at 95% confidence."""
+def epsilon_lower_bound(delta: float, *, canaries: int, guesses: int, correct: int, risk: float = 0.05) -> float:
+    """The largest epsilon that the guesses refute, with this risk of being wrong."""
     low, high = 0.0, 30.0
     while high - low > 1e-4:
         middle = (low + high) / 2
-        refuted = p_value(middle, delta, canaries=canaries, guesses=guesses, correct=correct) < 1 - CONFIDENCE
+        refuted = p_value(middle, delta, canaries=canaries, guesses=guesses, correct=correct) < risk
         low, high = (middle, high) if refuted else (low, middle)
     return low
