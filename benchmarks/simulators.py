@@ -38,7 +38,10 @@ def run(python: str, simulator: str, processes: int, arguments: list[str]) -> di
     if any(worker.returncode for worker in workers):
         sys.exit("\n".join(outputs))
     results = [json.loads(output.rpartition("RESULT")[2].splitlines()[0]) for output in outputs]
-    return results[0] | {"start_up": results[0]["first_round_ended"] - started, "peak_mib": sum(r["peak_mib"] for r in results)}
+    return results[0] | {
+        "start_up": results[0]["first_round_ended"] - started,
+        "peak_mib": sum(r["peak_mib"] for r in results),
+    }
 
 
 def main() -> None:
@@ -52,7 +55,9 @@ def main() -> None:
     pythons = {"ours": sys.executable, "pfl": options.pfl_python, "plain": sys.executable}
     pythons = {name: python for name, python in pythons.items() if python}
     cores = len(os.sched_getaffinity(0))
-    print("| Workload | Simulator | Processes x threads | s a round (range) | bf16 | Start-up, s | Peak MiB | Accuracy |")
+    print(
+        "| Workload | Simulator | Processes x threads | s a round (range) | bf16 | Start-up, s | Peak MiB | Accuracy |"
+    )
     print("|---|---|---|---|---|---|---|---|")
     for workload in options.workloads:
         brief = [workload, options.data, f"--rounds={TRIAL_ROUNDS}"]
@@ -69,7 +74,9 @@ def main() -> None:
         for name, results in runs.items():
             median = {key: statistics.median(result[key] for result in results) for key in results[0]}
             seconds = sorted(result["round_seconds"] for result in results)
-            half = run(pythons[name], name, layouts[name], [*brief[:2], "--rounds=2", "--bf16"]) if options.bf16 else None
+            half = (
+                run(pythons[name], name, layouts[name], [*brief[:2], "--rounds=2", "--bf16"]) if options.bf16 else None
+            )
             cells = [
                 workload,
                 name,

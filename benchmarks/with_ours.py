@@ -29,7 +29,9 @@ Federation(
     epochs=workload.epochs,
     batch_size=workload.batch_size,
     seed=arguments.seed,
-    fabric=Fabric(accelerator="cpu", devices=workloads.PROCESSES, precision="bf16-mixed" if arguments.bf16 else "32-true"),
+    fabric=Fabric(
+        accelerator="cpu", devices=workloads.PROCESSES, precision="bf16-mixed" if arguments.bf16 else "32-true"
+    ),
     reporters=[clock],
 ).fit(module, data)
 workloads.report(clock.round_ends, module, arguments.data)

@@ -70,5 +70,3 @@ def report(round_ends: list[float], network: nn.Module, data: Path) -> None:
             "accuracy": float((predicted == labels).float().mean()),
         }
     print("RESULT", json.dumps(result), flush=True)
-
-

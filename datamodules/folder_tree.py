@@ -31,7 +31,8 @@ def scan(root: Path) -> list[Entry]:
     if not paths:
         raise UserError(f"there are no images in {root}; expected {LAYOUTS}")
     spelling: dict[str, str] = {}
-    entries, shapes = [], {}
+    shapes: dict[tuple[int, bool], Path] = {}
+    entries = []
     for path in paths:
         folders = [unicodedata.normalize("NFC", part).strip() for part in path.relative_to(root).parts[:-1]]
         splits = [SPLIT_NAMES[part.casefold()] for part in folders[:-1] if part.casefold() in SPLIT_NAMES]

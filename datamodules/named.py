@@ -22,7 +22,20 @@ from fl_lightning.settings import setting
 TORCHVISION = {"mnist": "MNIST", "fashion_mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
 MEDMNIST = tuple(
     f"{name}mnist"
-    for name in ("blood", "breast", "chest", "derma", "oct", "organa", "organc", "organs", "path", "pneumonia", "retina", "tissue")
+    for name in (
+        "blood",
+        "breast",
+        "chest",
+        "derma",
+        "oct",
+        "organa",
+        "organc",
+        "organs",
+        "path",
+        "pneumonia",
+        "retina",
+        "tissue",
+    )
 )
 NAMED = ("digits", *TORCHVISION, "medical_mnist", *MEDMNIST)
 MEDICAL_MNIST_HOME = "https://github.com/apolanco3225/Medical-MNIST-Classification"
@@ -65,7 +78,9 @@ def _digits() -> Corpus:
 
 def _medical_mnist(folder: Path) -> Corpus:
     if not folder.is_dir():
-        raise UserError(f"medical_mnist is not in {folder}; get it from {MEDICAL_MNIST_HOME} and put its six class folders there")
+        raise UserError(
+            f"medical_mnist is not in {folder}; get it from {MEDICAL_MNIST_HOME} and put its six class folders there"
+        )
     corpus = read_folder(folder, None)
     # It has no official split, and 440 of its images are exact repeats.
     rest, test = corpus.train.held_out(0.1, "test")

@@ -45,7 +45,9 @@ def read_npz(path: Path) -> Corpus:
     all_labels, names = _labels([labels for _, labels in pairs.values()], path)
     all_inputs = _inputs([inputs for inputs, _ in pairs.values()], path)
     splits = {name: Split(inputs, labels) for name, inputs, labels in zip(pairs, all_inputs, all_labels, strict=True)}
-    return Corpus(train=splits["train"], validation=splits.get("validation"), test=splits.get("test"), class_names=names)
+    return Corpus(
+        train=splits["train"], validation=splits.get("validation"), test=splits.get("test"), class_names=names
+    )
 
 
 def _arrays(path: Path) -> dict[str, np.ndarray]:
@@ -92,7 +94,9 @@ def _labels(splits: list[np.ndarray], path: Path) -> tuple[list[torch.Tensor], t
 
 
 def _inputs(splits: list[np.ndarray], path: Path) -> list[torch.Tensor]:
-    if any(split.dtype.kind not in "buif" or (split.dtype.kind == "f" and not np.isfinite(split).all()) for split in splits):
+    if any(
+        split.dtype.kind not in "buif" or (split.dtype.kind == "f" and not np.isfinite(split).all()) for split in splits
+    ):
         raise UserError(f"{path}: the images must be finite numbers")
     if splits[0].ndim == 2:
         return [scaled(torch.from_numpy(s if s.dtype == np.uint8 else s.astype(np.float32))) for s in splits]
@@ -110,7 +114,9 @@ def _pixel_range(splits: list[np.ndarray], path: Path) -> tuple[float, float]:
         raise UserError(f"{path}: some splits have pixels up to 1 and others above; save them on one scale")
     low, high = min(float(split.min()) for split in splits), max(float(split.max()) for split in splits)
     usual = [(0, 1), (-1, 1), (0, 255)]
-    return next(((start, end) for start, end in usual if start <= low and high <= end), (min(low, 0), max(high, low + 1)))
+    return next(
+        ((start, end) for start, end in usual if start <= low and high <= end), (min(low, 0), max(high, low + 1))
+    )
 
 
 def _channels_first(images: np.ndarray, path: Path) -> np.ndarray:

@@ -55,7 +55,7 @@ def describe(cls: type, field: dataclasses.Field) -> str:
 
 def _checked(cls: type, field: dataclasses.Field, given: Any) -> Any:
     hint = _hint(cls, field.name)
-    takes_list = list in map(typing.get_origin, (hint, *typing.get_args(hint)))
+    takes_list = any(typing.get_origin(part) is list for part in (hint, *typing.get_args(hint)))
     given = [given] if takes_list and isinstance(given, int | str) and not isinstance(given, bool) else given
     try:
         value = _adapter(hint).validate_python(given)

@@ -5,7 +5,11 @@ from pathlib import Path
 import pytest
 
 os.environ.update(
-    WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1"
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    HF_HUB_OFFLINE="1",
+    GLOO_SOCKET_IFNAME="lo",
+    OMP_NUM_THREADS="1",
 )
 os.environ.pop("WANDB_API_KEY", None)
 

@@ -20,7 +20,13 @@ from fl_lightning.models import Classifier, build_network
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ROOT / "tests" / "scripts"
-SMALL = ("model.name=mlp", "data.samples_per_client=16", "federation.rounds=2", "wandb.mode=disabled", "fabric.accelerator=cpu")
+SMALL = (
+    "model.name=mlp",
+    "data.samples_per_client=16",
+    "federation.rounds=2",
+    "wandb.mode=disabled",
+    "fabric.accelerator=cpu",
+)
 
 
 @functools.cache
@@ -75,7 +81,9 @@ class Spy(FederatedCallback):
     rounds: list = field(default_factory=list)
 
     def on_local_end(self, turn):
-        turn.record(self).update(increment=turn.trained - turn.received, trained=turn.trained.clone(), epochs=turn.epochs)
+        turn.record(self).update(
+            increment=turn.trained - turn.received, trained=turn.trained.clone(), epochs=turn.epochs
+        )
 
     def on_wire(self, message, tap):
         return message
@@ -94,7 +102,9 @@ class Spy(FederatedCallback):
 
 
 def python(*arguments, check=True, **options):
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=500, **options)
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=500, **options
+    )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
 

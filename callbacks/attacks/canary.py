@@ -77,7 +77,10 @@ class CanaryAudit(FederatedCallback):
         self._coordinates = stream.permutation(setup.layout.trained_size)[: self.canaries].to(setup.device)
         # The statement reports the largest budget, so the canaries live with the client that spends most.
         rounds = setup.cohorts.appearances(Streams(setup.streams.seed), setup.rounds or 1)
-        exposure = [n * (work.steps * work.rate**2 if self._records else 1) for n, work in zip(rounds, setup.batchings, strict=True)]
+        exposure = [
+            n * (work.steps * work.rate**2 if self._records else 1)
+            for n, work in zip(rounds, setup.batchings, strict=True)
+        ]
         self._host = exposure.index(max(exposure))
         self.evidence = torch.zeros(self.canaries, dtype=torch.float64)
 
@@ -97,7 +100,9 @@ class CanaryAudit(FederatedCallback):
         else:
             drawn = torch.arange(self.canaries) % math.ceil(work.records / work.batch_size) == batch_idx
         present = torch.where(drawn & self._included)[0].to(weight.device)
-        turn.planted = [(weight, weight.new_zeros(len(present), self.canaries).scatter_(1, present[:, None], -self.size))]
+        turn.planted = [
+            (weight, weight.new_zeros(len(present), self.canaries).scatter_(1, present[:, None], -self.size))
+        ]
 
     def on_sample(self, cohort: Sequence[int], streams: Streams) -> Mapping[int, Callable[[], Tensor]]:
         cohorts = self._setup.cohorts
@@ -127,7 +132,9 @@ class CanaryAudit(FederatedCallback):
     def on_release(self, total: Sum, server: Server) -> Tensor | None:
         if self._sees_updates or not total.clients:
             return None
-        return total.injected["front.unused.weight"][0].cpu() if self._records else total.values[self._coordinates].cpu()
+        return (
+            total.injected["front.unused.weight"][0].cpu() if self._records else total.values[self._coordinates].cpu()
+        )
 
     def on_commit(self, commit: Commit) -> None:
         evidence = self.evidence + (0 if commit.notes.released is None else commit.notes.released)
@@ -152,7 +159,9 @@ class CanaryAudit(FederatedCallback):
         most, claimed = bound(guesses=guesses, correct=guesses, risk=0.045), commit.ledger.epsilon(self._claim.callback)
         refuted = claimed is not None and found > claimed
         if refuted:
-            commit.ledger.void(self._claim.callback, f"canaries prove epsilon above {found:.2f}, against {claimed:.3g} claimed")
+            commit.ledger.void(
+                self._claim.callback, f"canaries prove epsilon above {found:.2f}, against {claimed:.3g} claimed"
+            )
         results = {"epsilon_lower_bound": found, "most_provable": most, "claimed_epsilon": claimed}
         for name, value in (results | {"correct": correct / guesses, "refuted": int(refuted)}).items():
             commit.log(name, value)

@@ -72,14 +72,17 @@ class Eavesdropper(FederatedCallback):
         self._setup = setup
         if "calibrated" in self.strategies:
             self._public = setup.public(f"{self.key}'s calibrated strategy").head(MIN_PUBLIC)
-        self.load_state_dict({"victim": None, "estimates": {}, "increments": {}})
+        self.victim: Tensor | None = None
+        self.estimates: dict[str, Tensor] = {}
+        self.increments: dict[str, Tensor] = {}
+        self._scores: dict[str, float] | None = None
 
     def on_local_end(self, turn: Turn) -> None:
         if turn.client == self.client:
             turn.record(self)["victim"] = turn.trained[turn.layout.injected_size :].clone()
 
     def on_wire(self, message: Message, tap: Tap) -> dict[str, Tensor] | None:
-        if message.sender != self.client or not self.estimates or tap.luck() >= self.gamma:
+        if message.sender != self.client or not self.estimates or tap.luck >= self.gamma:
             return None
         read: dict[str, Callable[[], Tensor]] = {
             "raw": message.vector,
@@ -88,7 +91,9 @@ class Eavesdropper(FederatedCallback):
             "informed": lambda: tap.decode(message, True),
         }
         start, like = message.layout.injected_size, next(iter(self.estimates.values()))
-        readings = {name: read[name]()[start:].to(like, copy=True) for name in self.strategies if name in read}
+        readings: dict[str, Tensor] = {
+            name: read[name]()[start:].to(like, copy=True) for name in self.strategies if name in read
+        }
         if "calibrated" in readings:
             readings["calibrated"] = self._calibrated(readings["calibrated"])
         return readings
@@ -154,14 +159,15 @@ class Eavesdropper(FederatedCallback):
                 "Eavesdropper",
                 ("LEAKS. " if metrics["leaks"] else "The wire added little to its warm start. ")
                 + f"Its copy of client {self.client}'s model is {metrics['accuracy']:.1%} accurate ({ranked[0]}); the"
-                f" client's own is {metrics['victim_accuracy']:.1%}." + (f" Other strategies: {others}." * bool(others)),
+                f" client's own is {metrics['victim_accuracy']:.1%}."
+                + (f" Other strategies: {others}." * bool(others)),
             )
 
     def state_dict(self) -> dict[str, Any]:
         return {"victim": self.victim, "estimates": self.estimates, "increments": self.increments}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.victim: Tensor | None = state_dict["victim"]
-        self.estimates: dict[str, Tensor] = state_dict["estimates"]
-        self.increments: dict[str, Tensor] = state_dict["increments"]
-        self._scores: dict[str, float] | None = None
+        self.victim = state_dict["victim"]
+        self.estimates = state_dict["estimates"]
+        self.increments = state_dict["increments"]
+        self._scores = None

@@ -2,8 +2,9 @@
 
 import logging
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from fl_lightning.callbacks.attacks import gradient_matching
 from fl_lightning.callbacks.attacks.knowledge import Response
 from fl_lightning.callbacks.attacks.reconstruction import Attempt, Candidates, ReconstructionAttack
+from fl_lightning.callbacks.attacks.soft_gates import SoftGates
 from fl_lightning.engine.batches import inputs_of, labels_of
 from fl_lightning.engine.contract import Capability, Contract, Stage
 from fl_lightning.engine.evaluation import class_labels, example_losses, logits_of
@@ -43,9 +45,9 @@ class GradientInversion(ReconstructionAttack):
     client: int = setting(0, "The victim", at_least=0)
     rounds: list[int] | None = setting(None, "The rounds to attack; null: the victim's first", at_least=1)
     method: Literal["cosine", "dlg"] = setting("cosine", "Geiping et al.'s cosine loss, or DLG's squared distance")
-    iterations: int = setting(1000, "Optimization steps in each restart", at_least=1)
+    iterations: int = setting(2000, "Optimization steps in each restart", at_least=1)
     restarts: int = setting(2, "Random starts; the lowest gradient loss wins", at_least=1)
-    total_variation: float = setting(0.1, "Weight of the cosine method's smoothness prior", at_least=0)
+    total_variation: float = setting(0.01, "Weight of the cosine method's smoothness prior", at_least=0)
     max_images: int = setting(16, "The most images that it fits at once", at_least=1)
 
     def on_federation_start(self, setup: Setup) -> None:
@@ -54,7 +56,9 @@ class GradientInversion(ReconstructionAttack):
         super().on_federation_start(setup)
         self._attacked = False
         if self._predictions(setup.build(setup.initial)) is None:
-            raise NotApplicableError(f"{self.key} needs a classifier: a module whose forward maps images to logits, and labels")
+            raise NotApplicableError(
+                f"{self.key} needs a classifier: a module whose forward maps images to logits, and labels"
+            )
 
     def on_receive(self, update: Message, server: Server) -> dict | None:
         due = not self._attacked if self.rounds is None else server.round in self.rounds
@@ -75,18 +79,24 @@ class GradientInversion(ReconstructionAttack):
         labels, trained = self._labels(model, target, count), [p for p in model.parameters() if p.requires_grad]
 
         def gradient(images: Tensor) -> Tensor:
-            loss = example_losses(logits_of(model, self._pixels.from_unit(images)), labels).mean()  # type: ignore[arg-type]
+            # L-BFGS's line search needs the true derivative.
+            with SoftGates() if self.method == "cosine" else nullcontext():
+                logits: Any = logits_of(model, self._pixels.from_unit(images))
+            loss = example_losses(logits, labels).mean()
             parts = torch.autograd.grad(loss, trained, create_graph=True, materialize_grads=True)
             return torch.cat([part.reshape(-1) for part in parts])
 
-        mean, fits = self._pixels.images(self._public).mean(0).to(target), []
+        prior, fits = gradient_matching.ImagePrior(self._pixels.images(self._public).to(target)), []
         for restart in range(self.restarts):
-            noise = server.streams.shared(f"{self.key} {restart}").normal_like(mean.expand(count, *mean.shape))
-            start = (mean + 0.1 * noise).clamp(0, 1)
+            stream = server.streams.shared(f"{self.key} {restart}")
+            start = 0.05 * stream.normal_like(prior.mean.expand(count, *prior.mean.shape))
             if self.method == "dlg":
-                fits.append(gradient_matching.match_distance(gradient, target, start, self.iterations))
+                fit = gradient_matching.match_distance(gradient, target, prior.mean + start, self.iterations)
             else:
-                fits.append(gradient_matching.match_cosine(gradient, target, start, self.iterations, self.total_variation))
+                fit = gradient_matching.match_cosine(
+                    gradient, target, start, self.iterations, self.total_variation, prior
+                )
+            fits.append(fit)
         finite = [fit for fit in fits if math.isfinite(fit.mismatch) and fit.images.isfinite().all()]
         if not finite:
             log.warning("%s diverged in round %d. That is a failed attack, not protection.", self.key, server.round)
@@ -119,7 +129,9 @@ class GradientInversion(ReconstructionAttack):
 
     def on_score(self, scoring: Scoring) -> None:
         if seen := scoring.notes.received.get(self.client):
-            self._report(scoring, [Attempt(self.method, {self.client: Candidates(seen["images"], len(seen["images"]))})])
+            self._report(
+                scoring, [Attempt(self.method, {self.client: Candidates(seen["images"], len(seen["images"]))})]
+            )
 
     def state_dict(self) -> dict:
         return super().state_dict() | {"attacked": self._attacked}

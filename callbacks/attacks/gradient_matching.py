@@ -8,6 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+SPECTRUM_WEIGHT = 0.6
+"""0 would step in pixels, and 1 in fully whitened images."""
+
 Gradient = Callable[[Tensor], Tensor]
 """The model's flat gradient for images in [0, 1], differentiable in the images."""
 
@@ -37,20 +40,44 @@ def total_variation(images: Tensor) -> Tensor:
     return images.diff(dim=-1).abs().mean() + images.diff(dim=-2).abs().mean()
 
 
-def match_cosine(gradient: Gradient, target: Tensor, start: Tensor, iterations: int, smoothness: float) -> Fit:
-    """Signed Adam on the cosine distance plus total variation. It ignores the update's length, and so any clip."""
-    images, direction = start.clone().requires_grad_(), F.normalize(target.double(), dim=0, eps=1e-300).to(target)
-    optimizer = torch.optim.Adam([images], lr=0.05)
+class ImagePrior:
+    """Maps white coefficients to images with the public images' mean, colours and spectrum.
+
+    Steps in these coefficients move coarse shapes before fine ones, which pixel steps do poorly through pooling.
+    """
+
+    def __init__(self, public: Tensor) -> None:
+        self.mean = public.mean(0)
+        centred = public - self.mean
+        by_channel = centred.transpose(0, 1).flatten(1)
+        self.colours = torch.linalg.eigh(by_channel @ by_channel.T).eigenvectors
+        power = torch.fft.rfft2(torch.einsum("bchw,ck->bkhw", centred, self.colours)).abs().square().mean(0)
+        gains = (power + 1e-12) ** (SPECTRUM_WEIGHT / 2)
+        self.gains = gains / gains.square().mean().sqrt()
+
+    def __call__(self, coefficients: Tensor) -> Tensor:
+        shaped = torch.fft.irfft2(torch.fft.rfft2(coefficients) * self.gains, s=coefficients.shape[2:])
+        return self.mean + torch.einsum("bkhw,ck->bchw", shaped, self.colours)
+
+
+def match_cosine(
+    gradient: Gradient, target: Tensor, start: Tensor, iterations: int, smoothness: float, prior: ImagePrior
+) -> Fit:
+    """Adam on the cosine distance plus total variation. It ignores the update's length, and so any clip."""
+    coefficients = start.clone().requires_grad_()
+    direction = F.normalize(target.double(), dim=0, eps=1e-300).to(target)
+    optimizer = torch.optim.Adam([coefficients], lr=0.05, betas=(0.9, 0.99))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, iterations)
-    mismatch = torch.tensor(math.inf)
     for _ in range(iterations):
+        images = prior(coefficients)
         mismatch = 1 - F.normalize(gradient(images), dim=0) @ direction
-        (step,) = torch.autograd.grad(mismatch + smoothness * total_variation(images), images)
-        images.grad = step.sign()
+        outside = (images - images.clamp(0, 1)).square().mean()
+        (coefficients.grad,) = torch.autograd.grad(
+            mismatch + smoothness * total_variation(images) + outside, coefficients
+        )
         optimizer.step()
         schedule.step()
-        images.detach().clamp_(0, 1)
-    return Fit(images.detach(), float(mismatch.detach()))
+    return Fit(images.detach().clamp(0, 1), float(mismatch.detach()))
 
 
 def match_distance(gradient: Gradient, target: Tensor, start: Tensor, iterations: int) -> Fit:

@@ -94,7 +94,9 @@ class ImprintAttack(ReconstructionAttack):
             try:
                 total = probe.replay(attacker.name, partial(_plant, attacker, weights))
             except DivergedError as error:
-                log.info("%s: the %s setting broke its own replay, and is left out (%s).", self.key, attacker.name, error)
+                log.info(
+                    "%s: the %s setting broke its own replay, and is left out (%s).", self.key, attacker.name, error
+                )
                 continue
             candidates = self._read(attacker, total.injected, probe.server, probe.batchings)
             attempts.append(Attempt(attacker.name, candidates, replay=attacker.name))

@@ -45,7 +45,9 @@ class PixelRange:
 def require_images(public: Samples, key: str) -> None:
     inputs = inputs_of(public.raw().head(1).whole())
     if inputs.ndim != 4 or not inputs.is_floating_point() or inputs.shape[1] > 4:
-        raise NotApplicableError(f"{key} needs images of shape (channels, height, width), but an example is {tuple(inputs.shape[1:])}")
+        raise NotApplicableError(
+            f"{key} needs images of shape (channels, height, width), but an example is {tuple(inputs.shape[1:])}"
+        )
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,9 @@ class Response:
         weights = torch.zeros_like(gradients, requires_grad=True)
         try:
             twin: Any = type(optimizer)([weights], lr=optimizer.param_groups[0]["lr"])  # type: ignore[call-arg]
-            twin.param_groups[0].update({k: v for k, v in optimizer.param_groups[0].items() if k != "params"}, fused=None)
+            twin.param_groups[0].update(
+                {k: v for k, v in optimizer.param_groups[0].items() if k != "params"}, fused=None
+            )
             for step in range(min(steps, 200)):
                 weights.grad = gradients * (step == 0)
                 twin.step()

@@ -38,7 +38,7 @@ def confidence(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def rate_attack(members: Tensor, others: Tensor, level: float = 0.95) -> dict[str, float]:
-    """AUC with Hanley and McNeil's interval, and the true-positive rate at 1% false positives with Clopper-Pearson's."""
+    """AUC with Hanley and McNeil's interval, and the true-positive rate at 1% false ones with Clopper-Pearson's."""
     # Ranks, because torchmetrics would squash scores through a sigmoid, and tie the large ones.
     ranks = torch.cat([members, others]).unique(return_inverse=True)[1]
     scores, truth = ranks / len(ranks), (torch.arange(len(ranks)) < len(members)).long()
@@ -74,7 +74,9 @@ class MembershipInference(FederatedCallback):
         self._setup, self._public = setup, setup.public(self.key)
         batch = placed(self._public.head(2).whole(), setup.device, self._setup.initial.dtype)
         if class_labels(logits_of(setup.build(setup.initial).eval(), inputs_of(batch)), labels_of(batch)) is None:
-            raise NotApplicableError(f"{self.key} needs a classifier: a module whose forward maps inputs to logits, and labels")
+            raise NotApplicableError(
+                f"{self.key} needs a classifier: a module whose forward maps inputs to logits, and labels"
+            )
         self.gains: list[Tensor] = []
         self._groups: dict[tuple[int, ...], list[list[Samples]]] = {}
 
@@ -98,7 +100,7 @@ class MembershipInference(FederatedCallback):
         attacks = [("global", plain), ("global", calibrated), ("update", self.gains)]
         attacks = [(name, scores) for name, scores in attacks if scores and len(scores[0]) >= FEWEST]
         # The worst of several attacks is reported, so each interval is widened for their number.
-        rated = [(name, rate_attack(*scores, level=1 - 0.05 / len(attacks))) for name, scores in attacks]
+        rated = [(name, rate_attack(scores[0], scores[1], level=1 - 0.05 / len(attacks))) for name, scores in attacks]
         for view in ("global", "update", ""):
             own = [rates for name, rates in rated if view in (name, "")]
             for metric in ("auc", "tpr_at_1pct_fpr") if own else ():
@@ -122,7 +124,9 @@ class MembershipInference(FederatedCallback):
         """A client's own test split is the fairest comparison. Without any, the global test set is dealt out."""
         data, stream = scoring.data, self._setup.streams.shared(self.key)
         own = [client for client in clients if client in data.client_tests]
-        chosen = [(own or clients)[index] for index in stream.permutation(len(own or clients))[: self.examples].tolist()]
+        chosen = [
+            (own or clients)[index] for index in stream.permutation(len(own or clients))[: self.examples].tolist()
+        ]
         if own:
             pools = [data.client_tests[client] for client in chosen]
         elif data.test is not None:
@@ -134,7 +138,7 @@ class MembershipInference(FederatedCallback):
         for client, pool in zip(chosen, pools, strict=True):
             if len(pool):
                 pair = [each.subset(stream.permutation(len(each))[: 4 * most]) for each in (data.clients[client], pool)]
-                for group, samples, positions in zip(groups, pair, _same_classes(*pair, most), strict=True):
+                for group, samples, positions in zip(groups, pair, _same_classes(pair[0], pair[1], most), strict=True):
                     group.append(samples.subset(positions))
         return groups
 

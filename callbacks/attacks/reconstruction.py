@@ -114,7 +114,9 @@ class ReconstructionAttack(FederatedCallback):
         stacked = stacked.flatten() if known[0][1].ndim == 1 else stacked
 
         def classify(images: Tensor) -> Tensor:
-            predicted = scoring.evaluator.predict(scoring.weights, ArraySamples.of(self._pixels.from_unit(images), stacked))
+            predicted = scoring.evaluator.predict(
+                scoring.weights, ArraySamples.of(self._pixels.from_unit(images), stacked)
+            )
             assert predicted is not None
             return predicted[0].argmax(1) if stacked.ndim == 1 else (predicted[0] > 0).long()
 
@@ -128,11 +130,14 @@ class ReconstructionAttack(FederatedCallback):
             f"rebuilt {worst['recovered']:.0%} of {worst['images']} images almost exactly, and picked"
             f" {worst['reidentified']:.0%} out of a crowd (chance: {worst['reidentified_floor']:.0%})"
         )
-        detail = f"round {worst['round']}, {worst['attacker']}; PSNR {worst['psnr']:.1f} dB against {worst['psnr_floor']:.1f} blind"
+        detail = f"round {worst['round']}, {worst['attacker']};"
+        detail += f" PSNR {worst['psnr']:.1f} dB against {worst['psnr_floor']:.1f} blind"
         if worst["leaks"]:
             yield Finding(self.subject, f"LEAKS. The server {figures} ({detail}).")
         else:
-            yield Finding(self.subject, f"The attack failed here, which is no proof of privacy. It {figures} ({detail}).")
+            yield Finding(
+                self.subject, f"The attack failed here, which is no proof of privacy. It {figures} ({detail})."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return {"worst": self.worst}
@@ -153,9 +158,13 @@ def _severity(metrics: Mapping[str, Any]) -> tuple[float, ...]:
     return metrics["leaks"], metrics["recovered"], metrics["reidentified"]
 
 
-def _show(scoring: Scoring, attacker: str, found: Mapping[int, leakage.Reconstructions], scores: leakage.Scores) -> None:
+def _show(
+    scoring: Scoring, attacker: str, found: Mapping[int, leakage.Reconstructions], scores: leakage.Scores
+) -> None:
     for client, own in list(found.items())[:MOST_GRIDS]:
-        title = f"Client {client}, round {scoring.round}: {int(own.recovered.sum())} of {len(own.psnr)} images recovered"
+        title = (
+            f"Client {client}, round {scoring.round}: {int(own.recovered.sum())} of {len(own.psnr)} images recovered"
+        )
         scoring.log_picture(f"client_{client}", leakage.comparison_grid(own, f"{title} (attacker: {attacker})"))
     every, clients = scores.reconstructions, [client for client, own in found.items() for _ in own.psnr]
     rows = [

@@ -54,9 +54,13 @@ class AdaptiveRDP(FederatedCallback):
     target_epsilon: float | None = setting(None, "The guarantee in certified mode; null: 5", above=0)
     delta: float = setting(1e-5, "The chance that the guarantee fails", above=0, below=1)
     alpha: float = setting(2.0, "The Renyi order in paper mode's eq. 3; certified mode chooses its own", above=1)
-    decay: float | None = setting(None, "Factor on the noise each round; null: halve it over the run", above=0, at_most=1)
+    decay: float | None = setting(
+        None, "Factor on the noise each round; null: halve it over the run", above=0, at_most=1
+    )
     gamma: float = setting(0.02, "How much the updates' variance lowers the noise", at_least=0)
-    start: float = setting(1.5, "Certified mode's first noise, as a multiple of the constant one", at_least=0.5, at_most=3)
+    start: float = setting(
+        1.5, "Certified mode's first noise, as a multiple of the constant one", at_least=0.5, at_most=3
+    )
 
     def on_federation_start(self, setup: Setup) -> None:
         guarantees.refuse_batch_norm(setup.architecture, self.key)
@@ -128,11 +132,17 @@ class AdaptiveRDP(FederatedCallback):
 
     def findings(self, metrics: Mapping[str, Any]) -> Iterable[Finding]:
         if self.mode == "paper" and metrics:
-            text = f"The paper's formula gives {metrics['paper_score']:.3g}. It falls with the noise, and is no epsilon."
+            text = (
+                f"The paper's formula gives {metrics['paper_score']:.3g}. It falls with the noise, and is no epsilon."
+            )
             yield Finding("RDP-FL", text)
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"noise_multiplier": self.noise_multiplier, "spent": self.spent, "paper_score": self.paper_score}
+        state: dict[str, Any] = {
+            "noise_multiplier": self.noise_multiplier,
+            "spent": self.spent,
+            "paper_score": self.paper_score,
+        }
         state["decay"] = self._decay
         if self._planned is not None:
             state["plan"] = [self._planned, self._constant, self._filter.order, self._filter.budget, self._filter.rate]

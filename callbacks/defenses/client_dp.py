@@ -47,7 +47,9 @@ class ClientDP(GaussianDefense):
             self._open(setup, central.claim("client-level DP at the server", self.delta), central.obstacle, schedules)
         else:
             mechanism = "client-level DP at each client"
-            claim = Claim(mechanism=mechanism, unit="client", neighbouring="zero out", against="server", delta=self.delta)
+            claim = Claim(
+                mechanism=mechanism, unit="client", neighbouring="zero out", against="server", delta=self.delta
+            )
             self._open(setup, claim, None, schedules)
 
     def on_upload(self, message: Message, turn: Turn) -> None:

@@ -89,10 +89,14 @@ class DPSGD(GaussianDefense):
         )
         obstacle = None
         if not first.poisson and first.uses_per_pass is None:
-            obstacle = "the loader may use a record any number of times; use a plain DataLoader, or DPSGD.poisson(loader)"
+            obstacle = (
+                "the loader may use a record any number of times; use a plain DataLoader, or DPSGD.poisson(loader)"
+            )
 
         def schedules(rounds: int) -> Iterator[tuple[float, int]]:
-            for batching, appearances in zip(setup.batchings, setup.cohorts.appearances(setup.streams, rounds), strict=True):
+            for batching, appearances in zip(
+                setup.batchings, setup.cohorts.appearances(setup.streams, rounds), strict=True
+            ):
                 rate, steps = _releases(batching, batching.steps, batching.passes)
                 if appearances:
                     yield rate, math.ceil(steps * appearances)
@@ -117,7 +121,10 @@ class DPSGD(GaussianDefense):
             return
         turn = turn_of(trainer)
         if self.key not in turn.scratch:
-            turn.scratch[self.key] = sample_gradients.SampleGradients(pl_module, trainer.precision_plugin.forward_context), {}
+            turn.scratch[self.key] = (
+                sample_gradients.SampleGradients(pl_module, trainer.precision_plugin.forward_context),
+                {},
+            )
         gradients, sums = turn.scratch[self.key]
         replaces_step = isinstance(trainer, StandInTrainer) and gradients.route == "layerwise"
         if isinstance(trainer, StandInTrainer):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
 
 WeightedSum = Callable[[Tensor], Tensor]
 Term = tuple[Tensor, Tensor, WeightedSum]
@@ -82,11 +83,15 @@ def _weight_term(layer: Any, x: Tensor, g: Tensor) -> Term:
     geometry = layer.stride, layer.padding, layer.dilation
     if 2 * g[0, 0].numel() ** 2 > weight.numel():
         shape = (examples * len(weight), *weight.shape[1:])
-        each = nn.grad.conv2d_weight(x.flatten(0, 1)[None], shape, g.flatten(0, 1)[None], *geometry, groups=examples)
+        each = conv2d_weight(x.flatten(0, 1)[None], shape, g.flatten(0, 1)[None], *geometry, groups=examples)
         return _built(weight, each.unflatten(0, (examples, -1)))
     patches = F.unfold(x, layer.kernel_size, layer.dilation, layer.padding, layer.stride)
     squares = _squared_norms(patches, g.flatten(2))
-    return weight, squares, lambda factors: nn.grad.conv2d_weight(x, weight.shape, g * factors.view(-1, 1, 1, 1), *geometry)
+    return (
+        weight,
+        squares,
+        lambda factors: conv2d_weight(x, weight.shape, g * factors.view(-1, 1, 1, 1), *geometry),
+    )
 
 
 def _squared_norms(x: Tensor, g: Tensor) -> Tensor:

@@ -84,7 +84,9 @@ class StaircaseResponse(FederatedCallback):
 
     def on_federation_start(self, setup: Setup) -> None:
         refuse_batch_norm(setup.architecture, self.key)
-        claim = Claim(mechanism="staircase response", unit="client", neighbouring="replace", against="server", delta=0.0)
+        claim = Claim(
+            mechanism="staircase response", unit="client", neighbouring="replace", against="server", delta=0.0
+        )
         setup.ledger.open(self.key, claim)
 
     def on_upload(self, message: Message, turn: Turn) -> None:

@@ -67,7 +67,11 @@ def check_names(config: Config) -> None:
     if config.data.class_path is None and config.data.name not in (*NAMED, *OWN_DATA):
         raise unknown("data set", config.data.name, [*NAMED, *OWN_DATA])
     name = config.model.name
-    if config.model.class_path is None and name not in NETWORKS and not name.startswith(tuple(f"{hub}/" for hub in HUBS)):
+    if (
+        config.model.class_path is None
+        and name not in NETWORKS
+        and not name.startswith(tuple(f"{hub}/" for hub in HUBS))
+    ):
         raise unknown("model", name, [*NETWORKS, *(f"{hub}/NAME" for hub in HUBS)])
 
 

@@ -56,7 +56,9 @@ def _row(setup: SetUp, results: Mapping[str, Result]) -> dict[str, Any]:
     if canaries and canaries.summary.get("canary/refuted"):
         summary["privacy"] = canaries.summary["privacy"]
     cells = {key: verdicts.cell(key, summary, main.failure, setup.left_out) for key in verdicts.ADVERSARIES}
-    cells["canary"] = verdicts.canary_cell(canaries.summary, canaries.failure) if canaries else verdicts.canary_cell(None, None)
+    cells["canary"] = (
+        verdicts.canary_cell(canaries.summary, canaries.failure) if canaries else verdicts.canary_cell(None, None)
+    )
     epsilons = [each["epsilon"] for each in summary.get("privacy", ()) if each["epsilon"] is not None]
     return {
         "name": setup.name,
@@ -82,7 +84,10 @@ def _publish(root: Path, config: Config, rows: Sequence[Mapping[str, Any]], resu
     content = {"format_version": FORMAT_VERSION, "verdict": lines, "recommended": recommended, "setups": rows}
     write_file(root / "audit.json", json_bytes(content))
     header = ["Defence", "Cost", *verdicts.COLUMNS.values()]
-    table = [[row["label"], row["cost"], *("{verdict}: {detail}".format(**each) for each in row["cells"].values())] for row in rows]
+    table = [
+        [row["label"], row["cost"], *("{verdict}: {detail}".format(**each) for each in row["cells"].values())]
+        for row in rows
+    ]
     write_file(root / "audit.csv", csv_bytes(header, table))
     runs = {row["label"]: results[row["name"]].folder for row in rows if not row["failure"]}
     title = f"Audit of {config.model.class_path or config.model.name} on {config.data.class_path or config.data.name}"
@@ -100,7 +105,11 @@ def _publish(root: Path, config: Config, rows: Sequence[Mapping[str, Any]], resu
         by_verdict: dict[str, list[str]] = {}
         for key, each in row["cells"].items():
             by_verdict.setdefault(each["verdict"], []).append(key)
-        return f"failed: {row['failure']}" if row["failure"] else "\n".join(f"{word}: {', '.join(keys)}" for word, keys in by_verdict.items())
+        return (
+            f"failed: {row['failure']}"
+            if row["failure"]
+            else "\n".join(f"{word}: {', '.join(keys)}" for word, keys in by_verdict.items())
+        )
 
     print_table(([row["label"], row["cost"], brief(row)] for row in rows), ["Defence", "Cost", "Attacks"])
     for line in lines:

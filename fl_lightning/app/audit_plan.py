@@ -49,7 +49,7 @@ def plan(config: Config) -> list[SetUp]:
     attacks = ATTACKS | {key: config.callbacks[key] for key in attack_keys if key != "canary"}
     if attacks["imprint"].get("persistent"):
         attacks["imprint"] = attacks["imprint"] | {"persistent": False}
-    base = config.as_dict() | {"callbacks": {}, "output_dir": None}
+    base: dict[str, Any] = config.as_dict() | {"callbacks": {}, "output_dir": None}
     base["federation"]["engine"] = "auto"
 
     checker = _Checker(Config.from_dict(base))
@@ -88,9 +88,13 @@ class _Checker:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.fabric = assembly.build_fabric(replace(config.fabric, accelerator="cpu", devices=1, num_nodes=1, precision="32-true"))
+        self.fabric = assembly.build_fabric(
+            replace(config.fabric, accelerator="cpu", devices=1, num_nodes=1, precision="32-true")
+        )
         self.data = assembly.build_data(config)
-        self.module = assembly.build_module(config, self.data, assembly.build_fabric(replace(config.fabric, devices=1, num_nodes=1)).device)
+        self.module = assembly.build_module(
+            config, self.data, assembly.build_fabric(replace(config.fabric, devices=1, num_nodes=1)).device
+        )
         self.has_batch_norm = any(isinstance(each, _BatchNorm) and each.training for each in self.module.modules())
 
     def _callbacks(self, sections: Mapping[str, Any]) -> list[Any]:
@@ -99,7 +103,9 @@ class _Checker:
     def start(self, sections: Mapping[str, Any]) -> int:
         """Makes every check before training, and returns the number of privacy statements."""
         options = values_of(self.config.federation) | values_of(self.config.client, LocalWork)
-        federation = Federation(**options, callbacks=self._callbacks(sections), seed=self.config.seed, fabric=self.fabric)
+        federation = Federation(
+            **options, callbacks=self._callbacks(sections), seed=self.config.seed, fabric=self.fabric
+        )
         return len(federation.prepare(self.module, self.data).outcome().privacy)
 
     def refusal(self, sections: Mapping[str, Any]) -> UserError | None:

@@ -35,7 +35,9 @@ def _images(key: str) -> Callable[[Summary], str]:
 
 
 def _membership(view: str) -> Callable[[Summary], str]:
-    return lambda s: "AUC {:.2f} ({:.2f} to {:.2f})".format(*(s[f"membership/{view}/auc{end}"] for end in ("", "_low", "_high")))
+    return lambda s: "AUC {:.2f} ({:.2f} to {:.2f})".format(
+        *(s[f"membership/{view}/auc{end}"] for end in ("", "_low", "_high"))
+    )
 
 
 def _model_copy(s: Summary) -> str:
@@ -48,7 +50,9 @@ ADVERSARIES = {
     "gradient_inversion": Adversary(
         "Curious server: images", "gradient_inversion", "gradient_inversion/worst/leaks", _images("gradient_inversion")
     ),
-    "membership_update": Adversary("Curious server: membership", "membership", "membership/update/leaks", _membership("update")),
+    "membership_update": Adversary(
+        "Curious server: membership", "membership", "membership/update/leaks", _membership("update")
+    ),
     "membership_global": Adversary(
         "Model's users: membership", "membership", "membership/global/leaks", _membership("global"), True
     ),
@@ -60,13 +64,18 @@ def guarantees(summary: Summary, *, against_server: bool = False) -> list[Mappin
     """The statements whose epsilon is small enough to mean something, the smallest first."""
     useful = [each for each in summary.get("privacy", ()) if each["epsilon"] is not None]
     useful = [each for each in useful if each["epsilon"] <= LARGEST_USEFUL_EPSILON]
-    return sorted((each for each in useful if each["against"] == "server" or not against_server), key=lambda each: each["epsilon"])
+    return sorted(
+        (each for each in useful if each["against"] == "server" or not against_server), key=lambda each: each["epsilon"]
+    )
 
 
 def cell(key: str, summary: Summary, failure: str | None, left_out: Mapping[str, UserError]) -> dict[str, Any]:
     adversary = ADVERSARIES[key]
     if (refusal := left_out.get(adversary.callback)) is not None:
-        return {"verdict": DOES_NOT_APPLY if isinstance(refusal, NotApplicableError) else FAILED, "detail": str(refusal)}
+        return {
+            "verdict": DOES_NOT_APPLY if isinstance(refusal, NotApplicableError) else FAILED,
+            "detail": str(refusal),
+        }
     if failure:
         return {"verdict": FAILED, "detail": failure}
     if key == "membership_update" and "gradient_inversion" in left_out and adversary.leaks not in summary:
@@ -89,9 +98,14 @@ def canary_cell(summary: Summary | None, failure: str | None) -> dict[str, Any]:
         return {"verdict": FAILED, "detail": failure}
     if summary is None or summary["canary/claimed_epsilon"] is None:
         return {"verdict": DOES_NOT_APPLY, "detail": "no epsilon is claimed"}
-    found, most, claimed = (summary[f"canary/{name}"] for name in ("epsilon_lower_bound", "most_provable", "claimed_epsilon"))
+    found, most, claimed = (
+        summary[f"canary/{name}"] for name in ("epsilon_lower_bound", "most_provable", "claimed_epsilon")
+    )
     if summary["canary/refuted"]:
-        return {"verdict": LEAKS, "detail": f"THE GUARANTEE IS FALSE: epsilon is at least {found:.2f}, not {claimed:.3g}"}
+        return {
+            "verdict": LEAKS,
+            "detail": f"THE GUARANTEE IS FALSE: epsilon is at least {found:.2f}, not {claimed:.3g}",
+        }
     doubt = f"; inconclusive, since they can prove at most {most:.1f}" if most < claimed else ""
     return {"verdict": NOT_BROKEN, "detail": f"at least {found:.2f}, against {claimed:.3g} claimed{doubt}"}
 
@@ -120,10 +134,14 @@ def verdict(rows: Sequence[Mapping[str, Any]]) -> tuple[list[str], str | None]:
     if best is None:
         lines.append("No set-up finished with a guarantee.")
     else:
-        lines.append(f"Most accurate with a guarantee: {best['label']}, {best['cost']}. {guarantees(best)[0]['sentence']}")
+        lines.append(
+            f"Most accurate with a guarantee: {best['label']}, {best['cost']}. {guarantees(best)[0]['sentence']}"
+        )
     if strong is not None and strong is not best:
         sentence = guarantees(strong, against_server=True)[0]["sentence"]
-        lines.append(f"Most accurate with a guarantee against the server: {strong['label']}, {strong['cost']}. {sentence}")
+        lines.append(
+            f"Most accurate with a guarantee against the server: {strong['label']}, {strong['cost']}. {sentence}"
+        )
     if names := having("imprint", LEAKS):
         lines.append(f"A malicious server gets images under: {'; '.join(names)}.")
     if failed := [row["label"] for row in rows if any(each["verdict"] == FAILED for each in row["cells"].values())]:
@@ -139,7 +157,9 @@ def parse_condition(text: str) -> Callable[[Mapping[str, Any]], bool]:
     """A `--fail-if` condition on one set-up. Whatever could not be measured meets it."""
     word, _, column = text.partition(":")
     if word == "leaks" and column in ("", *COLUMNS):
-        return lambda row: any(each["verdict"] in (LEAKS, FAILED) for key, each in row["cells"].items() if column in ("", key))
+        return lambda row: any(
+            each["verdict"] in (LEAKS, FAILED) for key, each in row["cells"].items() if column in ("", key)
+        )
     if text == "unproven":
         return lambda row: not guarantees(row)
     if not (match := _COMPARISON.fullmatch(text)):

@@ -13,7 +13,6 @@ from typing import NoReturn
 
 from fl_lightning.errors import RunError, UserError
 
-
 OVERRIDES = "It takes train's overrides, as key=value. The same command again goes on where it stopped."
 
 
@@ -50,7 +49,9 @@ def report_error(error: Exception) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="fl-lightning", description="Learn what a federated set-up leaks, and what protecting it costs.")
+    parser = _Parser(
+        prog="fl-lightning", description="Learn what a federated set-up leaks, and what protecting it costs."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:
@@ -73,7 +74,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     audit.set_defaults(command=_audit)
     for command in (train, audit):
-        command.add_argument("--config", action="append", default=[], help="a YAML file or shipped name; later ones win")
+        command.add_argument(
+            "--config", action="append", default=[], help="a YAML file or shipped name; later ones win"
+        )
         command.add_argument("--resume", metavar="FOLDER", help="go on with the work in this folder")
 
     sweep = add("sweep", "Run a W&B sweep file (grid or random) here, without an account.", OVERRIDES)
@@ -102,17 +105,29 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _keys_help(*, with_callbacks: bool = False) -> str:
+def _keys_help() -> str:
     from fl_lightning.app.config_files import shipped_configs
     from fl_lightning.app.schema import keys
 
     lines = ["Any key can be overridden as key=value or --key=value. The keys, with their defaults:", ""]
-    for key, default, text in keys(with_callbacks=with_callbacks):
+    for key, default, text in keys(with_callbacks=False):
         lines.append(f"  {key}={json.dumps(default)}")
         lines.append(textwrap.fill(text, 100, initial_indent=" " * 6, subsequent_indent=" " * 6))
-    if not with_callbacks:
-        lines += ["  callbacks.NAME.KEY", "      Defences and attacks; --keys lists them. callbacks.NAME=null switches one off."]
+    lines += [
+        "  callbacks.NAME.KEY",
+        "      Defences and attacks; --keys lists them. callbacks.NAME=null switches one off.",
+    ]
     return "\n".join([*lines, "", textwrap.fill("Shipped configs: " + ", ".join(shipped_configs()), 100)])
+
+
+def _keys_page() -> str:
+    from fl_lightning.app.schema import keys
+    from fl_lightning.app.tables import markdown
+
+    rows = [(f"`{key}`", json.dumps(default), text) for key, default, text in keys(with_callbacks=True)]
+    return (
+        f"# Config keys\n\nWritten by `fl-lightning train --keys`.\n\n{markdown(('Key', 'Default', 'Meaning'), rows)}"
+    )
 
 
 def _overrides(rest: Sequence[str]) -> list[str]:
@@ -130,7 +145,7 @@ def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
     from fl_lightning.app import train
 
     if arguments.keys:
-        print(_keys_help(with_callbacks=True))
+        print(_keys_page())
     elif arguments.resume:
         train.resume(arguments.resume, arguments.config, overrides)
     else:
@@ -176,4 +191,4 @@ def _set_up_notices() -> None:
     logger = logging.getLogger("fl_lightning")
     logger.handlers, logger.propagate = [_Notices()], False
     logger.setLevel(logging.INFO if is_first_process() else logging.ERROR)
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"

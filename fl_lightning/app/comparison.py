@@ -24,7 +24,9 @@ MARKERS = "os^Dv"
 def leakage_metrics(summaries: Iterable[Summary]) -> dict[str, str]:
     """The leakage and epsilon metrics that some of the runs have, with their descriptions."""
     names = {name for summary in summaries for name, value in summary.items() if value is not None}
-    epsilons = {name: f"epsilon ({name.removesuffix('/epsilon')})" for name in sorted(names) if name.endswith("/epsilon")}
+    epsilons = {
+        name: f"epsilon ({name.removesuffix('/epsilon')})" for name in sorted(names) if name.endswith("/epsilon")
+    }
     return {name: text for name, text in LEAKAGE.items() if name in names} | epsilons
 
 
@@ -38,7 +40,9 @@ def trade_off(runs: Mapping[str, Summary]) -> bytes | None:
     columns = min(len(measures), 2)
     rows = -(-len(measures) // columns)
     with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings(action="ignore"):
-        figure = Figure(figsize=(4 * columns + 2.6, max(3 * rows, 0.2 * min(len(runs), MOST_LABELS) + 0.4)), layout="constrained")
+        figure = Figure(
+            figsize=(4 * columns + 2.6, max(3 * rows, 0.2 * min(len(runs), MOST_LABELS) + 0.4)), layout="constrained"
+        )
         handles = {}
         for panel, (metric, description) in enumerate(measures.items(), 1):
             axes = figure.add_subplot(rows, columns, panel, xlabel=description, ylabel=utility.removeprefix("global/"))
@@ -57,7 +61,13 @@ def trade_off(runs: Mapping[str, Summary]) -> bytes | None:
             axes.grid(alpha=0.25)
         if len(runs) <= MOST_LABELS:
             shown = [label for label in runs if label in handles]
-            figure.legend([handles[label] for label in shown], [each[:36] for each in shown], loc="outside right upper", frameon=False, fontsize="small")
+            figure.legend(
+                [handles[label] for label in shown],
+                [each[:36] for each in shown],
+                loc="outside right upper",
+                frameon=False,
+                fontsize="small",
+            )
         png = io.BytesIO()
         figure.savefig(png, format="png", dpi=110)
     return png.getvalue()

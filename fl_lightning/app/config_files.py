@@ -16,7 +16,9 @@ from fl_lightning.errors import UserError, unknown
 
 MAX_BYTES = 2**20
 NULLS = ("None", "null", "~")
-TEXT_KEYS = re.compile(r"output_dir|data\.root|model\.feature_cache|wandb\.(project|entity|name|group)|.*_(path|weights)")
+TEXT_KEYS = re.compile(
+    r"output_dir|data\.root|model\.feature_cache|wandb\.(project|entity|name|group)|.*_(path|weights)"
+)
 """Overrides that are taken as typed: a folder may be called 2024_01 or 1e5."""
 REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 SURPRISING_NUMBER = re.compile(r"[-+]?(0[0-7_]+|[1-9][\d_]*(:[0-5]?\d)+)")
@@ -54,8 +56,11 @@ def _check_plain(content: bytes, path: Path) -> None:
     events = list(yaml.parse(content, yaml.SafeLoader))
     for event in events:
         if isinstance(event, yaml.ScalarEvent) and not event.style and SURPRISING_NUMBER.fullmatch(event.value):
-            raise UserError(f"{path}: YAML reads {event.value} as {yaml.safe_load(event.value)}; quote it or write it plainly")
-    if len(events) > 2 and not isinstance(events[2], yaml.MappingStartEvent) and getattr(events[2], "value", "x"):
+            raise UserError(
+                f"{path}: YAML reads {event.value} as {yaml.safe_load(event.value)}; quote it or write it plainly"
+            )
+    top = events[2] if len(events) > 2 else None
+    if isinstance(top, yaml.SequenceStartEvent) or (isinstance(top, yaml.ScalarEvent) and top.value):
         raise UserError(f"{path} must hold `key: value` lines; is a space missing after a colon?")
 
 
@@ -118,7 +123,9 @@ def _resolved(node: Any, values: Mapping[str, Any]) -> Any:
     # OmegaConf's resolvers would let a shared config copy the environment, keys included, into W&B.
     reference = REFERENCE.fullmatch(node)
     if not reference or reference[1] not in values or "${" in str(values[reference[1]]):
-        raise UserError(f"cannot resolve '{node}': only a whole value can refer to another key that is set, as ${{seed}}")
+        raise UserError(
+            f"cannot resolve '{node}': only a whole value can refer to another key that is set, as ${{seed}}"
+        )
     return values[reference[1]]
 
 

@@ -14,10 +14,10 @@ from fl_lightning.app.report import runs_page
 from fl_lightning.app.run_folder import RunFolder, json_bytes
 from fl_lightning.app.schema import Config
 from fl_lightning.app.summary import summarize
-from fl_lightning.files import replacing, write_file
 from fl_lightning.engine.data import FederatedData
 from fl_lightning.engine.reporting import Metrics, Outcome, Reporter, RoundReport
 from fl_lightning.errors import RunError
+from fl_lightning.files import replacing, write_file
 
 
 class FolderReporter(Reporter):
@@ -55,7 +55,9 @@ class FolderReporter(Reporter):
         classes = self.data.task.class_names if self.data.task else ()
         write_file(self.folder.summary, json_bytes(summarize(outcome, finished) | {"classes": classes}))
         if finished:
-            for name, png in (plots.run_plots(outcome.history) | {"class_counts": plots.class_counts(self.data)}).items():
+            for name, png in (
+                plots.run_plots(outcome.history) | {"class_counts": plots.class_counts(self.data)}
+            ).items():
                 if png is not None:
                     write_file(self.folder.media / f"{name}.png", png)
             write_file(self.folder.path / "report.html", runs_page([self.folder]))

@@ -48,7 +48,9 @@ def _number(title: str, metric: str) -> Column:
 
 
 ACCURACY = _share("Accuracy", "global/accuracy")
-EPSILON = Column("True epsilon", lambda summary: next((each["epsilon"] for each in summary["privacy"]), None), absent="none")
+EPSILON = Column(
+    "True epsilon", lambda summary: next((each["epsilon"] for each in summary["privacy"]), None), absent="none"
+)
 
 
 def _quantization() -> Iterator[Table]:
@@ -72,8 +74,17 @@ def _quantization() -> Iterator[Table]:
     }
     rows = [Row(name, label, f"papers/quantization/{name}", (), paper, 5) for name, (label, paper) in settings.items()]
     columns = [_share("Global", "global/accuracy"), _share("Victim", "eavesdropper/victim_accuracy")]
-    columns += [_share(name, f"eavesdropper/{name}/accuracy") for name in ("raw", "stale", "calibrated", "informed", "hold")]
-    yield Table("eavesdropper", "Quantization against an eavesdropper", rows, columns, "Paper: global, victim, raw", "eavesdropper/accuracy")
+    columns += [
+        _share(name, f"eavesdropper/{name}/accuracy") for name in ("raw", "stale", "calibrated", "informed", "hold")
+    ]
+    yield Table(
+        "eavesdropper",
+        "Quantization against an eavesdropper",
+        rows,
+        columns,
+        "Paper: global, victim, raw",
+        "eavesdropper/accuracy",
+    )
 
 
 def _rdp_fl() -> Iterator[Table]:
@@ -94,11 +105,32 @@ def _rdp_fl() -> Iterator[Table]:
 
     rows = []
     for epsilon in (1, 5):
-        fixed = Row(f"medical_constant_{epsilon}", "Constant noise", medical, [f"callbacks.adaptive_rdp.target_epsilon={epsilon}"])
-        rows += [fixed, variant(f"adaptive_{epsilon}", "Adaptive noise, certified", f"callbacks.adaptive_rdp={{target_epsilon: {epsilon}, clip: 0.5}}")]
-    for name, label, schedule in (("fixed", "gamma 0, decay 1", "gamma: 0, decay: 1"), ("adaptive", "gamma 1, decay 0.9", "gamma: 1, decay: 0.9")):
-        rows.append(variant(f"paper_{name}", f"Paper mode, {label}", f"callbacks.adaptive_rdp={{mode: paper, clip: 1, {schedule}}}"))
-    rows += [variant(f"srr_{e}", f"SRR-FL, {e} a weight", f"callbacks.staircase.epsilon_per_weight={e}") for e in (1, 5)]
+        fixed = Row(
+            f"medical_constant_{epsilon}",
+            "Constant noise",
+            medical,
+            [f"callbacks.adaptive_rdp.target_epsilon={epsilon}"],
+        )
+        rows += [
+            fixed,
+            variant(
+                f"adaptive_{epsilon}",
+                "Adaptive noise, certified",
+                f"callbacks.adaptive_rdp={{target_epsilon: {epsilon}, clip: 0.5}}",
+            ),
+        ]
+    for name, label, schedule in (
+        ("fixed", "gamma 0, decay 1", "gamma: 0, decay: 1"),
+        ("adaptive", "gamma 1, decay 0.9", "gamma: 1, decay: 0.9"),
+    ):
+        rows.append(
+            variant(
+                f"paper_{name}", f"Paper mode, {label}", f"callbacks.adaptive_rdp={{mode: paper, clip: 1, {schedule}}}"
+            )
+        )
+    rows += [
+        variant(f"srr_{e}", f"SRR-FL, {e} a weight", f"callbacks.staircase.epsilon_per_weight={e}") for e in (1, 5)
+    ]
     score = _number("Paper's score", "adaptive_rdp/paper_score")
     yield Table("mechanisms", "Mechanisms on Medical MNIST, with the small CNN", rows, [EPSILON, score, ACCURACY])
 
@@ -113,7 +145,9 @@ def _batch_clipping(clip: float, sigma: float) -> str:
 
 def _imprint() -> Iterator[Table]:
     def attack(data: str, name: str, label: str, *overrides: str, published: str = "") -> Row:
-        return Row(f"{data}_{name}", label, f"papers/imprint/{data}", ["federation.rounds=1", *overrides], published, 10)
+        return Row(
+            f"{data}_{name}", label, f"papers/imprint/{data}", ["federation.rounds=1", *overrides], published, 10
+        )
 
     conditions = {
         "plain": ["no defence"],
@@ -123,11 +157,24 @@ def _imprint() -> Iterator[Table]:
         "clip_10_sigma_1e-06": ['the thesis\'s "epsilon 8.31e6"', _batch_clipping(10, 1e-6)],
         "epsilon_1000": ["DP-SGD, epsilon 1e3, one step", "callbacks.dp_sgd.target_epsilon=1000", "client.steps=1"],
         "epsilon_8": ["DP-SGD, epsilon 8, one step", "callbacks.dp_sgd.target_epsilon=8", "client.steps=1"],
-        "trained": ["after 15 rounds", "federation.rounds=16", "federation.eval_every=16", "callbacks.imprint.rounds=[16]"],
+        "trained": [
+            "after 15 rounds",
+            "federation.rounds=16",
+            "federation.eval_every=16",
+            "callbacks.imprint.rounds=[16]",
+        ],
         "adam": ["Adam", "client.optimizer=adam", "client.lr=0.001"],
     }
-    rows = [attack(data, name, f"{data}, {label}", *rest) for data in ("mnist", "cifar10") for name, (label, *rest) in conditions.items()]
-    rows.append(attack("mnist", "momentum", "mnist, momentum and weight decay", "client.momentum=0.9", "client.weight_decay=0.0005"))
+    rows = [
+        attack(data, name, f"{data}, {label}", *rest)
+        for data in ("mnist", "cifar10")
+        for name, (label, *rest) in conditions.items()
+    ]
+    rows.append(
+        attack(
+            "mnist", "momentum", "mnist, momentum and weight decay", "client.momentum=0.9", "client.weight_decay=0.0005"
+        )
+    )
     rows.append(attack("mnist", "1024_bins", "mnist, 1,024 bins", "callbacks.imprint.bins=1024"))
     for data in ("pneumonia", "retina", "breast", "path", "derma", "blood"):
         rows.append(attack(f"{data}mnist", "plain", f"{data}mnist, no defence"))
@@ -136,7 +183,13 @@ def _imprint() -> Iterator[Table]:
     yield Table("recovery", "What the imprint attack recovers", rows, [*recovered, *picked])
 
     # The thesis's Table 11.2, by clip and noise multiplier.
-    published = {(1e4, 1e-9): "1.26e-5", (1e4, 1e-6): "0.597", (10, 1e-6): "5.44e-5", (1e4, 1e-3): "0.665", (10, 1e-3): "0.642"}
+    published = {
+        (1e4, 1e-9): "1.26e-5",
+        (1e4, 1e-6): "0.597",
+        (10, 1e-6): "5.44e-5",
+        (1e4, 1e-3): "0.665",
+        (10, 1e-3): "0.642",
+    }
     rows = [
         attack(
             "cifar10",
@@ -157,17 +210,36 @@ def _imprint() -> Iterator[Table]:
 
     stages = ("stage1_full_data", "stage2_small_data", "stage3_dp", "stage4_attack", "stage5_dp_attack")
     rows = [Row(name, name.replace("_", " "), f"papers/imprint/{name}") for name in stages]
-    columns = [ACCURACY, _share("Recovered", "imprint/recovered"), _number("Thesis's epsilon", "dp_sgd/paper_score"), EPSILON]
+    columns = [
+        ACCURACY,
+        _share("Recovered", "imprint/recovered"),
+        _number("Thesis's epsilon", "dp_sgd/paper_score"),
+        EPSILON,
+    ]
     yield Table("stages", "The thesis's five stages on MNIST", rows, columns)
 
-    single = ["callbacks.imprint=null", "callbacks.gradient_inversion={}", "data.samples_per_client=1", "client.steps=1"]
+    single = [
+        "callbacks.imprint=null",
+        "callbacks.gradient_inversion={}",
+        "data.samples_per_client=1",
+        "client.steps=1",
+    ]
     rows = [
-        attack("cifar10", f"inversion_{name}_{method}", f"{name}, {method}", *single, f"model.name={name}", f"callbacks.gradient_inversion.method={method}")
+        attack(
+            "cifar10",
+            f"inversion_{name}_{method}",
+            f"{name}, {method}",
+            *single,
+            f"model.name={name}",
+            f"callbacks.gradient_inversion.method={method}",
+        )
         for name, method in (("lenet5", "cosine"), ("cnn", "cosine"), ("lenet5", "dlg"))
     ]
     columns = [_number("PSNR, dB", "gradient_inversion/psnr"), _number("its floor", "gradient_inversion/psnr_floor")]
     columns.append(_share("Re-identified", "gradient_inversion/reidentified"))
-    yield Table("inversion", "Gradient inversion of one CIFAR-10 image, from one step of an untrained model", rows, columns)
+    yield Table(
+        "inversion", "Gradient inversion of one CIFAR-10 image, from one step of an untrained model", rows, columns
+    )
 
 
 PAPERS = {"quantization": list(_quantization()), "rdp_fl": list(_rdp_fl()), "imprint": list(_imprint())}

@@ -67,7 +67,9 @@ def run_plots(history: History) -> dict[str, bytes]:
             accuracies[f"{match[1]}: {match[2]}"] = name
     epsilons = {name.removesuffix("/epsilon"): (history, name) for name in names if name.endswith("/epsilon")}
     plots = {
-        "accuracy": curves("Accuracy", "", {label: (history, name) for label, name in accuracies.items()}, percent=True),
+        "accuracy": curves(
+            "Accuracy", "", {label: (history, name) for label, name in accuracies.items()}, percent=True
+        ),
         "beta": curves("The quantizer's range", "beta", {"beta": (history, "quantization/beta")}),
         "epsilon": curves("Privacy spent", "epsilon", epsilons),
     }
@@ -81,7 +83,9 @@ def class_counts(data: FederatedData) -> bytes | None:
     if data.task is None or not clients:
         return None
     task, labels = data.task, (client.labels.cpu() for client in clients)
-    counts = np.stack([each.sum(0) if task.multilabel else torch.bincount(each, minlength=task.classes) for each in labels])
+    counts = np.stack(
+        [each.sum(0) if task.multilabel else torch.bincount(each, minlength=task.classes) for each in labels]
+    )
     with drawing("Training examples of each class", "client", "class") as (axes, png):
         axes.figure.colorbar(axes.imshow(counts.T, aspect="auto", cmap="Blues", vmin=0, interpolation="nearest"))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -63,13 +63,18 @@ def page(title: str, runs: Mapping[str, RunFolder], **audit: Any) -> bytes:
     ]
     trade_off = comparison.trade_off(summaries) if len(runs) > 1 else None
     template = environment.get_template("report.html")
-    return template.render(title=title, runs=views, measures=measures, curves=curves, trade_off=trade_off, audit=audit).encode()
+    return template.render(
+        title=title, runs=views, measures=measures, curves=curves, trade_off=trade_off, audit=audit
+    ).encode()
 
 
 def runs_page(folders: Sequence[RunFolder]) -> bytes:
     names = [folder.path.resolve().name for folder in folders]
     labels = names if len(set(names)) == len(names) else [str(folder.path) for folder in folders]
-    return page(f"Run {names[0]}" if len(folders) == 1 else f"{len(folders)} runs compared", dict(zip(labels, folders, strict=True)))
+    return page(
+        f"Run {names[0]}" if len(folders) == 1 else f"{len(folders)} runs compared",
+        dict(zip(labels, folders, strict=True)),
+    )
 
 
 def compare(paths: Sequence[str], output: str | None) -> None:
@@ -88,7 +93,9 @@ def _grids(folder: RunFolder, most: int) -> dict[str, bytes]:
     for path in sorted(folder.media.glob("*_client_*_round_*.png")):
         if match := re.fullmatch(r"(.+)_client_(\d+)_round_(\d+)", path.stem):
             found.setdefault(match[1], []).append((-int(match[3]), int(match[2]), path))
-    return {path.stem.replace("_", " "): path.read_bytes() for each in found.values() for *_, path in sorted(each)[:most]}
+    return {
+        path.stem.replace("_", " "): path.read_bytes() for each in found.values() for *_, path in sorted(each)[:most]
+    }
 
 
 def _inline(png: bytes) -> str:

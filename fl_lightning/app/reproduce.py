@@ -46,7 +46,9 @@ def reproduce(paper: str, overrides: Sequence[str], *, seeds: int | None, only: 
 def _trials(row: Row, shared: Mapping[str, Any]) -> list[Trial]:
     own = merged(load_layers([row.config], row.overrides))
     # An override such as LPIPS's weights is for the rows that have that callback, and must not switch it on.
-    callbacks = {key: each for key, each in shared.get("callbacks", {}).items() if own.get("callbacks", {}).get(key) is not None}
+    callbacks = {
+        key: each for key, each in shared.get("callbacks", {}).items() if own.get("callbacks", {}).get(key) is not None
+    }
     base = merged([own, {**shared, "callbacks": callbacks}])
     Config.from_dict(base)
     return [Trial(f"{row.name}-seed{seed}", base | {"seed": seed}) for seed in range(row.seeds)]
@@ -55,7 +57,13 @@ def _trials(row: Row, shared: Mapping[str, Any]) -> list[Trial]:
 def _write_table(root: Path, paper: str, table: Table, results: Mapping[str, list[Result]]) -> str:
     from fl_lightning.app import comparison, plots
 
-    header, lines, missing, means, curves = ["Setting", "Seeds", *(c.title for c in table.columns), table.published], [], [], {}, {}
+    header, lines, missing, means, curves = (
+        ["Setting", "Seeds", *(c.title for c in table.columns), table.published],
+        [],
+        [],
+        {},
+        {},
+    )
     for row in table.rows:
         finished = [result for result in results[row.name] if not result.failure]
         summaries = [result.summary for result in finished]
@@ -70,7 +78,10 @@ def _write_table(root: Path, paper: str, table: Table, results: Mapping[str, lis
         means[row.label] = {name: statistics.mean(each[name] for each in summaries) for name in numbers}
         curves[row.label] = finished[0].folder.read_history(), table.curve
     write_file(root / f"{table.name}.csv", csv_bytes(header, lines))
-    figures = {"trade_off": comparison.trade_off(means), "curves": plots.curves(table.title, table.curve, curves, percent=True)}
+    figures = {
+        "trade_off": comparison.trade_off(means),
+        "curves": plots.curves(table.title, table.curve, curves, percent=True),
+    }
     for kind, png in figures.items():
         if png is not None:
             write_file(root / f"{table.name}_{kind}.png", png)
@@ -88,5 +99,7 @@ def _cell(column: Column, summaries: Sequence[Mapping[str, Any]]) -> str:
     digits = ".1f" if column.percent else ".3g"
     spread = statistics.stdev(scaled) if len(scaled) > 1 else 0
     shows = spread >= 0.05 if column.percent else spread > 1e-3 * abs(scaled[0])
-    text = f"{statistics.mean(scaled):{digits}}" + (f" ± {spread:{digits if column.percent else '.1g'}}" if shows else "")
+    text = f"{statistics.mean(scaled):{digits}}" + (
+        f" ± {spread:{digits if column.percent else '.1g'}}" if shows else ""
+    )
     return text if len(values) == len(read) else f"{text} ({len(values)} seeds)"

@@ -97,7 +97,9 @@ class RunFolder:
 
     def check_unused(self) -> None:
         if self.path.is_file() or (self.path.is_dir() and any(each.name != LOCK for each in self.path.iterdir())):
-            raise UserError(f"{self.path} already exists and is never overwritten; choose another output_dir, or --resume it")
+            raise UserError(
+                f"{self.path} already exists and is never overwritten; choose another output_dir, or --resume it"
+            )
 
     def read_summary(self) -> dict[str, Any]:
         try:

@@ -62,7 +62,9 @@ def _conclude(
         write_file(root / "privacy_utility.png", png)
     print_table(([short(cell) for cell in row] for row in rows), header)
     if scored := {name: each[goal] for name, each in finished.items() if each.get(goal) is not None}:
-        best = (max if metric.get("goal", "minimize" if metric else "maximize") == "maximize" else min)(scored, key=scored.__getitem__)
+        best = (max if metric.get("goal", "minimize" if metric else "maximize") == "maximize" else min)(
+            scored, key=scored.__getitem__
+        )
         print(f"Best {goal}: {short(scored[best])}, in {best}")
     print(f"Results are in {root}")
 

@@ -32,14 +32,18 @@ def trial_values(sweep: Mapping[str, Any], count: int | None) -> list[dict[str, 
         raise UserError("a bayes sweep needs W&B's server: use `wandb sweep` and `wandb agent`, or method: random")
     if method == "grid":
         combinations = itertools.product(*(_choices(key, spec) for key, spec in space.items()))
-        trials = [dict(zip(space, each, strict=True)) for each in itertools.islice(combinations, count or MOST_TRIALS + 1)]
+        trials = [
+            dict(zip(space, each, strict=True)) for each in itertools.islice(combinations, count or MOST_TRIALS + 1)
+        ]
     elif method != "random":
         raise unknown("sweep method", method, ["grid", "random", "bayes"])
     elif count is None:
         raise UserError("a random sweep never ends by itself; set run_cap in the file, or pass --count")
     else:
         rng = random.Random(0)
-        trials = [{key: _draw(key, spec, rng) for key, spec in space.items()} for _ in range(min(count, MOST_TRIALS + 1))]
+        trials = [
+            {key: _draw(key, spec, rng) for key, spec in space.items()} for _ in range(min(count, MOST_TRIALS + 1))
+        ]
     if len(trials) > MOST_TRIALS:
         raise UserError(f"the sweep has more than {MOST_TRIALS:,} trials; pass --count, or sweep fewer values")
     return trials
@@ -79,7 +83,9 @@ def _draw(key: str, spec: Mapping[str, Any], rng: random.Random) -> Any:
         if kind.endswith("normal"):
             value = rng.gauss(spec.get("mu", 0), spec.get("sigma", 1))
         else:
-            value = rng.uniform(*(math.log(spec[end]) if kind.endswith("_values") else spec[end] for end in ("min", "max")))
+            value = rng.uniform(
+                *(math.log(spec[end]) if kind.endswith("_values") else spec[end] for end in ("min", "max"))
+            )
         value = math.exp(value) if "log_" in kind else value
         return round(value / spec.get("q", 1)) * spec.get("q", 1) if kind.startswith(("q_", "int_")) else value
     except (KeyError, TypeError, ValueError, OverflowError, ZeroDivisionError) as error:

@@ -35,7 +35,14 @@ class TerminalReporter(Reporter):
     def __init__(self, rounds: int) -> None:
         self.rounds, self.status = rounds, ""
         self.console = Console(stderr=True, markup=False, highlight=False)
-        columns = "Round", MofNCompleteColumn(), BarColumn(), TimeRemainingColumn(), "left", TextColumn("{task.description}")
+        columns = (
+            "Round",
+            MofNCompleteColumn(),
+            BarColumn(),
+            TimeRemainingColumn(),
+            "left",
+            TextColumn("{task.description}"),
+        )
         self.bar = Progress(
             *columns,
             console=self.console,

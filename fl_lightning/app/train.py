@@ -5,8 +5,9 @@ import os
 import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from fl_lightning.app.config_files import leaves, load_layers, merged, read_yaml
 from fl_lightning.app.run_folder import RunFolder, default_path, locked
@@ -93,8 +94,10 @@ def run(config: Config, folder: RunFolder | None, *, name: str = "run", resuming
             secure_noise=config.secure_noise,
             fabric=fabric,
         )
-        loop = federation.prepare(module, data, resume=folder.checkpoint if folder and resuming and folder.checkpoint.exists() else None)
-        config.federation.engine = loop.engine
+        loop = federation.prepare(
+            module, data, resume=folder.checkpoint if folder and resuming and folder.checkpoint.exists() else None
+        )
+        config.federation = replace(config.federation, engine=cast(Any, loop.engine))
         if not fabric.is_global_zero:
             loop.run((), None)
             return

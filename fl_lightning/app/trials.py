@@ -107,7 +107,13 @@ def run_trials(trials: Sequence[Trial], root: Path, jobs: int | None) -> dict[st
                 process.join()
                 slots.append(slot)
                 result = results[trial.name] = finished_result(trial, root) or _failure(trial, root, process.exitcode)
-                log.info("[%d/%d] %s: %s", len(results), len(trials), trial.name, f"FAILED: {result.failure}" if result.failure else "done")
+                log.info(
+                    "[%d/%d] %s: %s",
+                    len(results),
+                    len(trials),
+                    trial.name,
+                    f"FAILED: {result.failure}" if result.failure else "done",
+                )
     finally:
         for process, _, _ in running.values():
             process.terminate()
@@ -132,7 +138,9 @@ def _work(trial: Trial, root: Path, threads: int, environment: dict[str, str]) -
     from fl_lightning.app.cli import main
 
     os.environ.clear()
-    os.environ.update({name: value for name, value in environment.items() if name not in ("WANDB_RUN_ID", "WANDB_SERVICE")})
+    os.environ.update(
+        {name: value for name, value in environment.items() if name not in ("WANDB_RUN_ID", "WANDB_SERVICE")}
+    )
     with (root / f"{trial.name}.log").open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

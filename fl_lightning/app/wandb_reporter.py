@@ -112,7 +112,9 @@ class WandbReporter(Reporter):
                     row[name] = wandb.Table(columns=list(table.columns), data=cells)
             elif report.pictures and not self.withheld:
                 self.withheld = True
-                log.info("Your images stay in %s. wandb.upload_private_images=true sends them to W&B.", self.folder.media)
+                log.info(
+                    "Your images stay in %s. wandb.upload_private_images=true sends them to W&B.", self.folder.media
+                )
             # The last round stays open for the plots.
             self.run.log(row, step=report.round, commit=report.round < self.config.federation.rounds)
 

@@ -165,7 +165,12 @@ class TrainerBridge(Settings, Callback):
         turn, open_round = self._turn, None
         if turn is not None:
             records = {key: dict(record) for key, record in turn.records.items()}
-            open_round = {"received": turn.received, "records": records, "passes": turn.passes, "began": self._round_began}
+            open_round = {
+                "received": turn.received,
+                "records": records,
+                "passes": turn.passes,
+                "began": self._round_began,
+            }
         return {
             "format_version": FORMAT_VERSION,
             "seed": self._client.setup.streams.seed,

@@ -114,7 +114,7 @@ class FederatedCallback(Settings, Callback):
         """Advances the callback's state, spends privacy budget and logs. Runs in every process."""
 
     def on_score(self, scoring: Scoring) -> None:
-        """Compares what an adversary got with the ground truth. Runs in the first process only, and may keep tallies."""
+        """Compares an adversary's result with the ground truth. Runs in the first process, and may keep tallies."""
 
     def findings(self, metrics: Mapping[str, Any]) -> Iterable[Finding]:
         """Plain words for the closing table, from the last value of each of this callback's metrics."""

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from lightning.fabric import Fabric
-from lightning.pytorch.utilities.seed import isolate_rng
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.seed import isolate_rng
 
 from fl_lightning.engine.callback import FederatedCallback
 from fl_lightning.engine.loaders import as_federated

@@ -137,7 +137,9 @@ class RoundRunner:
         # The layers of an altered model may be large, so those clients are made one group at a time.
         at_once = self.trainer.at_once if alter is None and not self.callbacks.having("on_broadcast") else 1
         for start in range(0, len(mine), at_once):
-            wave = [[self.deliver(client, server, alter) for client in group] for group in mine[start : start + at_once]]
+            wave = [
+                [self.deliver(client, server, alter) for client in group] for group in mine[start : start + at_once]
+            ]
             turns = [turn for group in wave for turn in group]
             for turn in turns:
                 turn.epochs = turn.batching.draw(server.streams, turn.client)
@@ -172,12 +174,8 @@ class RoundRunner:
 
     def _wire(self, client: int, message: Message, server: Server, notes: dict[str, Notes]) -> None:
         for callback in self.callbacks.having("on_wire"):
-            purpose = f"tap {callback.key}"
-            tap = Tap(
-                round=server.round,
-                luck=lambda purpose=purpose: float(server.streams.shared(purpose, client).uniform(1)),
-                decode=self._decode_as_outsider,
-            )
+            luck = float(server.streams.shared(f"tap {callback.key}", client).uniform(1))
+            tap = Tap(round=server.round, luck=luck, decode=self._decode_as_outsider)
             if (seen := callback.on_wire(message.copy(), tap)) is not None:
                 notes[callback.key].tapped[client] = seen
 

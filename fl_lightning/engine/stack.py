@@ -51,7 +51,7 @@ def train_stack(
 
 
 def _schedule(turns: Sequence[Turn]) -> tuple[Tensor, Tensor]:
-    """Rows of the shared arrays (steps, K, B), padded with the client's own first row, and the real sizes (steps, K)."""
+    """Rows of the shared arrays (steps, K, B), padded with the client's first row, and the real sizes (steps, K)."""
     steps, nothing = turns[0].batching.steps, torch.zeros(0, dtype=torch.long)
     batches = [[batch for epoch in turn.epochs for batch in epoch] for turn in turns]
     batches = [own + [nothing] * (steps - len(own)) for own in batches]

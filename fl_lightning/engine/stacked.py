@@ -46,7 +46,7 @@ def choose_trainer(
 
 
 def _obstacle(module: LightningModule, data: FederatedData, callbacks: Composition, precision: Precision) -> str | None:
-    network = module.plain_network() if hasattr(module, "plain_network") else None
+    network = cast(Any, module).plain_network() if hasattr(module, "plain_network") else None
     if type(network) is not nn.Sequential:
         return f"{type(module).__name__} is not one of the shipped models"
     for layer in network:
@@ -101,7 +101,9 @@ class StackedTrainer:
         return lambda inputs: stacked_forward(layers, parameters, inputs.to(self.setup.device)[None])[0]
 
     def train(self, groups: Sequence[Sequence[Turn]], callbacks: Composition) -> None:
-        self.sequential.train([[turn for turn in group if turn.delivery.front is not None] for group in groups], callbacks)
+        self.sequential.train(
+            [[turn for turn in group if turn.delivery.front is not None] for group in groups], callbacks
+        )
         stacks = [plain for group in groups if (plain := [turn for turn in group if turn.delivery.front is None])]
         waiting = deque(train_stack(turns, self.network, self.optimizer, self.autocast) for turns in stacks)
         if self.threads == 1:

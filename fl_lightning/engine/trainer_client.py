@@ -98,7 +98,10 @@ class TrainerClient:
 
     def check_loader(self, trainer: Trainer) -> None:
         """The Trainer may load new data at an epoch's start, and the accounting was made for the old."""
-        if self.callbacks.needs(Capability.GRADIENTS) and batching_of(trainer, self.every_n_steps) != self.setup.batchings[0]:
+        if (
+            self.callbacks.needs(Capability.GRADIENTS)
+            and batching_of(trainer, self.every_n_steps) != self.setup.batchings[0]
+        ):
             raise UserError("the training loader changed its size or sampling, so DP-SGD's accounting no longer holds")
 
     def observe(self, batch: Any) -> None:
@@ -129,7 +132,14 @@ class TrainerClient:
         if parts and self.ranks.rank == 0:
             evaluator = self.evaluator
             commit.score(
-                self.callbacks, result, report, weights=weights, data=data, evaluator=evaluator, evaluating=True, last=last
+                self.callbacks,
+                result,
+                report,
+                weights=weights,
+                data=data,
+                evaluator=evaluator,
+                evaluating=True,
+                last=last,
             )
         report.metrics = self.ranks.from_first(report.metrics)
         return report
@@ -152,13 +162,18 @@ def _check(trainer: Trainer, module: LightningModule, callbacks: Composition) ->
     for callback in callbacks:
         if Capability.SEVERAL_CLIENTS in callback.contract.needs:
             raise UserError(f"{callback.key} has no meaning for a stock Trainer's single client; use Federation")
-    if not isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy) or "DeepSpeed" in type(trainer.strategy).__name__:
+    if (
+        not isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy)
+        or "DeepSpeed" in type(trainer.strategy).__name__
+    ):
         raise UserError(f"{type(trainer.strategy).__name__} is not supported: each process must hold the whole model")
     if trainer.precision not in PRECISIONS:
         raise UserError(f"precision {trainer.precision} is not supported; choose from: {', '.join(PRECISIONS)}")
     trains_itself = callbacks.needs(Capability.GRADIENTS) or callbacks.having("on_probe")
     if trains_itself and (not module.automatic_optimization or len(trainer.optimizers) != 1):
-        raise UserError(f"{type(module).__name__} uses manual optimization or several optimizers, which is not supported")
+        raise UserError(
+            f"{type(module).__name__} uses manual optimization or several optimizers, which is not supported"
+        )
     varies = any(type(each).__name__ == "GradientAccumulationScheduler" for each in trainer.callbacks)  # type: ignore[attr-defined]
     if varies and callbacks.needs(Capability.GRADIENTS):
         raise UserError("DP-SGD needs a fixed accumulate_grad_batches; remove the GradientAccumulationScheduler")

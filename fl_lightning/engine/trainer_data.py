@@ -9,8 +9,14 @@ from typing import Any, Self
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
-from torch.utils.data import SubsetRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+)
 
 from fl_lightning.engine import batches
 from fl_lightning.engine.data import MIN_PUBLIC, Samples, public_size
@@ -52,7 +58,9 @@ def batching_of(trainer: Trainer, every_n_steps: int | None) -> Batching:
     steps = min(every_n_steps or per_epoch, per_epoch)
     if isinstance(loader, PoissonLoader):
         if accumulated > 1:
-            raise UserError("Poisson batches cannot be accumulated: a record could enter a step twice. Raise batch_size")
+            raise UserError(
+                "Poisson batches cannot be accumulated: a record could enter a step twice. Raise batch_size"
+            )
         return Batching(len(loader.samples), loader.batch_size, steps, steps / per_epoch, poisson=True)
     size = getattr(loader, "batch_size", None) or getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
     size = (size or 1) * accumulated * trainer.world_size

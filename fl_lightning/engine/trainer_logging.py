@@ -35,5 +35,5 @@ def log_report(trainer: Trainer, report: RoundReport, *, upload_private_images: 
             log.warning(
                 "The offline W&B run holds your images, and syncing it uploads them."
                 if logger.experiment.offline
-                else "Your images stay in a local media folder; TrainerBridge(upload_private_images=True) sends them to W&B."
+                else "Your images stay on disk; TrainerBridge(upload_private_images=True) sends them to W&B."
             )

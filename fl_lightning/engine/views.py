@@ -74,7 +74,7 @@ class Turn:
     """The current Poisson draw is empty, and the batch holds a placeholder that must not count."""
     logged: dict[str, float] = field(default_factory=dict)
     records: dict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
-    planted: list[tuple[nn.Parameter, Tensor]] = field(default_factory=list)
+    planted: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     """Gradients of made-up records in the current step, one a row, that count like those of real ones."""
     scratch: dict[str, Any] = field(default_factory=dict)
     """For what a callback carries between its hooks within the turn. It is never gathered or saved."""
@@ -107,7 +107,7 @@ class Tap:
     """What an outsider on a client's link has: the round's number, its own luck, and the protocol's public code."""
 
     round: int
-    luck: Callable[[], float]
+    luck: float
     """A uniform draw that belongs to this round and link."""
     decode: Callable[[Message, bool], Tensor]
     """Reads a message from public settings alone, or, given True, with what the downlink announced."""

@@ -32,7 +32,11 @@ def comparison_grid(found: Reconstructions, title: str) -> np.ndarray:
         for row, (label, images) in enumerate((("original", found.originals), ("rebuilt", found.images))):
             cell = Image.fromarray(to_picture(images[index]))
             method = Image.Resampling.NEAREST if max(cell.size) <= CELL else Image.Resampling.LANCZOS
-            cell = cell.resize((CELL, CELL), method) if not row or found.matched[index] else Image.new("RGB", (CELL, CELL), NO_CANDIDATE)
+            cell = (
+                cell.resize((CELL, CELL), method)
+                if not row or found.matched[index]
+                else Image.new("RGB", (CELL, CELL), NO_CANDIDATE)
+            )
             sheet.paste(cell, (x, y + row * (CELL + GAP)))
             if index % COLUMNS == 0:
                 pen.text((4, y + row * (CELL + GAP) + CELL // 3), label, fill="black", font=ImageFont.load_default(15))

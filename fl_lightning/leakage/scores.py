@@ -49,7 +49,9 @@ class Reconstructions:
     def recovered(self) -> Tensor:
         return (self.psnr > RECOVERED_DB) & self.matched
 
-    def measures(self, lpips: Distance | None, classifier: Classifier | None, labels: Tensor | None) -> dict[str, Tensor]:
+    def measures(
+        self, lpips: Distance | None, classifier: Classifier | None, labels: Tensor | None
+    ) -> dict[str, Tensor]:
         found = {"recovered": self.recovered, "reidentified": self.reidentified, "psnr": self.psnr}
         found["ssim"] = matching.ssim(self.originals, self.images)
         if lpips is not None:
@@ -85,7 +87,7 @@ class Scores:
 
     def means(self) -> dict[str, float]:
         """Each measure's mean, its floor as NAME_floor, and the shares of the LPIPS tiers."""
-        means = {}
+        means: dict[str, float] = {}
         for name, values in self.per_image.items():
             means |= {name: _mean(values), f"{name}_floor": self.floors[name]}
         if "lpips" in self.per_image:

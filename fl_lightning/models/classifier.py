@@ -32,7 +32,9 @@ class Classifier(LightningModule):
         self.network = network
         self.optimizer_class = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[optimizer]
         self.optimizer_options = {"lr": (0.1 if optimizer == "sgd" else 1e-3) if lr is None else lr}
-        self.optimizer_options |= {"weight_decay": weight_decay} | ({"momentum": momentum} if optimizer == "sgd" else {})
+        self.optimizer_options |= {"weight_decay": weight_decay} | (
+            {"momentum": momentum} if optimizer == "sgd" else {}
+        )
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.backbone is not None and inputs.ndim == 4:

@@ -127,7 +127,9 @@ class Ledger:
                 **asdict(account.claim),
                 callback=key,
                 epsilon=self.epsilon(key),
-                reason=account.reason or account.suspended or (None if math.isfinite(account.worst) else "it adds no noise"),
+                reason=account.reason
+                or account.suspended
+                or (None if math.isfinite(account.worst) else "it adds no noise"),
             )
             for key, account in self._accounts.items()
         ]

@@ -1,10 +1,10 @@
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SMALL, python
 
 from fl_lightning.app.config_files import load_layers, merged, to_yaml
 from fl_lightning.app.schema import Config
+from helpers import ROOT, SMALL, python
 
 TEXT = "# é\nseed: 3\nclient:\n  lr: 1e-5\nfederation:\n  clients_per_round: null\ncallbacks:\n  shuffle: {}\n"
 
@@ -28,8 +28,15 @@ def test_overrides_change_one_leaf_and_mean_what_python_means():
     assert (found.callbacks["dp_sgd"]["clip"], found.callbacks["dp_sgd"]["target_epsilon"]) == (0.5, 8)
     assert (found.federation.clients_per_round, found.secure_noise, found.client.lr) == (None, True, 1e-5)
     assert (found.callbacks["imprint"]["rounds"], found.client.epochs, found.client.batch_size) == ([1, 2], 2, 128)
-    assert (found.output_dir, found.seed, found.data.name, found.federation.protocol) == ("2024_01", 10, "mnist", "flop")
-    assert list(config("callbacks.imprint=null", "callbacks.quantization=false", files=["quickstart"]).callbacks) == ["eavesdropper"]
+    assert (found.output_dir, found.seed, found.data.name, found.federation.protocol) == (
+        "2024_01",
+        10,
+        "mnist",
+        "flop",
+    )
+    assert list(config("callbacks.imprint=null", "callbacks.quantization=false", files=["quickstart"]).callbacks) == [
+        "eavesdropper"
+    ]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@ import math
 
 import pytest
 import torch
-from helpers import classifier, digits, fit
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from fl_lightning import callbacks as c
@@ -10,6 +9,7 @@ from fl_lightning.callbacks.attacks.membership import rate_attack
 from fl_lightning.callbacks.defenses import sample_gradients, update_clipping
 from fl_lightning.engine.streams import Stream
 from fl_lightning.errors import UserError
+from helpers import classifier, digits, fit
 
 DEFENCES = {"record": lambda: c.DPSGD(target_epsilon=1), "client": lambda: c.ClientDP(target_epsilon=1)}
 
@@ -78,7 +78,11 @@ def membership(*defences, **options):
 
 def test_an_overfitted_model_gives_its_members_away():
     metrics = membership()
-    assert metrics["membership/global/auc"] > 0.7 and metrics["membership/update/auc"] > 0.7 and metrics["membership/leaks"]
+    assert (
+        metrics["membership/global/auc"] > 0.7
+        and metrics["membership/update/auc"] > 0.7
+        and metrics["membership/leaks"]
+    )
     assert "membership/update/auc" not in membership(c.SecureAggregation(), epochs=1)
 
 

@@ -3,13 +3,13 @@ import math
 
 import pytest
 import torch
-from helpers import Spy, classifier, digits, fit, weights
 
 from fl_lightning import callbacks as c
 from fl_lightning.callbacks.defenses import staircase
 from fl_lightning.engine.streams import Stream
 from fl_lightning.errors import DivergedError, UserError
 from fl_lightning.privacy.accounting import Gaussian, conversion, epsilon_of
+from helpers import Spy, classifier, digits, fit, weights
 
 STATIC = {"zoom_in": 1, "zoom_out": 1}
 DEFENCES = {
@@ -69,16 +69,33 @@ def test_central_noise_is_what_the_ledger_recorded(kind, sampling):
 
 def test_local_noise_is_in_each_message_and_gets_no_credit_for_sampling():
     spy = Spy()
-    outcome = fit(c.ClientDP(noise_multiplier=3, clip=0.2, noise_at="client"), spy, rounds=6, clients_per_round=2, sampling="poisson")[1]
+    outcome = fit(
+        c.ClientDP(noise_multiplier=3, clip=0.2, noise_at="client"),
+        spy,
+        rounds=6,
+        clients_per_round=2,
+        sampling="poisson",
+    )[1]
     sent = torch.cat([message.values for notes in spy.rounds for message in notes.tapped.values()])
     most = max(sum(client in notes.records for notes in spy.rounds) for client in range(5))
     assert float(sent.std()) == pytest.approx(0.6, rel=0.02)
-    assert (outcome.privacy[0].epsilon, outcome.privacy[0].against) == (epsilon_of([Gaussian(3, 1, most)], 1e-5), "server")
+    assert (outcome.privacy[0].epsilon, outcome.privacy[0].against) == (
+        epsilon_of([Gaussian(3, 1, most)], 1e-5),
+        "server",
+    )
 
 
 def test_empty_poisson_rounds_are_noised_and_counted():
     spy = Spy()
-    outcome = fit(c.ClientDP(noise_multiplier=2), spy, data=digits(100), clients_per_round=1, sampling="poisson", rounds=12, eval_every=12)[1]
+    outcome = fit(
+        c.ClientDP(noise_multiplier=2),
+        spy,
+        data=digits(100),
+        clients_per_round=1,
+        sampling="poisson",
+        rounds=12,
+        eval_every=12,
+    )[1]
     empty = [notes for notes in spy.rounds if not notes.records]
     assert empty and all(float(notes.released.values.std()) == pytest.approx(2, rel=0.03) for notes in empty)
     assert outcome.privacy[0].epsilon == epsilon_of([Gaussian(2, 0.01, 12)], 1e-5)
@@ -91,9 +108,16 @@ def test_a_quantizer_that_follows_the_data_voids_central_dp_and_a_static_one_is_
         with pytest.raises(UserError, match="zoom_in=1 and zoom_out=1"):
             fit(callback, c.DynamicQuantization())
     spy = Spy()
-    outcome = fit(c.ClientDP(noise_multiplier=1, clip=0.1), c.DynamicQuantization(bits=1, **STATIC), spy, data=digits(1, samples_per_client=4))[1]
+    outcome = fit(
+        c.ClientDP(noise_multiplier=1, clip=0.1),
+        c.DynamicQuantization(bits=1, **STATIC),
+        spy,
+        data=digits(1, samples_per_client=4),
+    )[1]
     assert outcome.privacy[0].epsilon > 0
-    assert float(spy.rounds[0].received[0].norm()) > 10 and float(spy.rounds[0].summed.values.norm()) == pytest.approx(0.1)
+    assert float(spy.rounds[0].received[0].norm()) > 10 and float(spy.rounds[0].summed.values.norm()) == pytest.approx(
+        0.1
+    )
     hidden = fit(c.ClientDP(noise_multiplier=1), c.DynamicQuantization(**STATIC), c.SecureAggregation())[1]
     assert "cannot clip it again" in hidden.privacy[0].reason
     assert fit(c.ClientDP(noise_multiplier=1, noise_at="client"), c.DynamicQuantization())[1].privacy[0].epsilon > 0
@@ -111,11 +135,15 @@ def test_the_certified_schedule_spends_exactly_its_budget(options):
 def test_paper_mode_has_an_epsilon_only_when_its_noise_ignores_the_data():
     options = {"data": digits(100, samples_per_client=1), "rounds": 10, "eval_every": 10}
     metrics = fit(c.AdaptiveRDP(mode="paper", decay=1, gamma=0), **options)[1].metrics
-    assert (metrics["adaptive_rdp/paper_score"], metrics["adaptive_rdp/epsilon"]) == pytest.approx((1.47, 11.7), abs=0.05)
+    assert (metrics["adaptive_rdp/paper_score"], metrics["adaptive_rdp/epsilon"]) == pytest.approx(
+        (1.47, 11.7), abs=0.05
+    )
     spy = Spy()
     first, second = fit(c.AdaptiveRDP(mode="paper", decay=0.9, gamma=1e6, clip=100), spy)[1].history
     variance = torch.stack([record["increment"] for record in spy.rounds[0].records.values()]).var()
-    assert second["adaptive_rdp/sigma"] == pytest.approx(0.9 * first["adaptive_rdp/sigma"] / (1 + 1e6 * float(variance)), rel=1e-3)
+    assert second["adaptive_rdp/sigma"] == pytest.approx(
+        0.9 * first["adaptive_rdp/sigma"] / (1 + 1e6 * float(variance)), rel=1e-3
+    )
     assert second["adaptive_rdp/epsilon"] is None
 
 
@@ -124,7 +152,15 @@ def test_paper_mode_has_an_epsilon_only_when_its_noise_ignores_the_data():
 def test_shuffling_leaves_the_weighted_mean_unchanged(granularity, protocol):
     def mean(*callbacks):
         spy, data = Spy(), digits(partition="dirichlet", train_samples=100)
-        fit(c.DynamicQuantization(), *callbacks, spy, module=classifier(norm="batch"), data=data, protocol=protocol, rounds=1)
+        fit(
+            c.DynamicQuantization(),
+            *callbacks,
+            spy,
+            module=classifier(norm="batch"),
+            data=data,
+            protocol=protocol,
+            rounds=1,
+        )
         return torch.cat([spy.rounds[0].summed.values, spy.rounds[0].summed.buffers])
 
     plain = mean()
@@ -171,7 +207,11 @@ def test_the_staircases_largest_log_ratio_is_its_epsilon(points, groups, step, e
     sizes, indices = staircase.group_sizes(points, groups, step), torch.arange(points)
     outputs = staircase.index_at_rank(indices[:, None], indices[None], points)
     assert sum(sizes) == points and torch.equal(outputs, (indices[:, None] - indices).abs().argsort(dim=1, stable=True))
-    table = torch.zeros(points, points).double().scatter_(1, outputs, staircase.rank_probabilities(sizes, epsilon).expand(points, -1))
+    table = (
+        torch.zeros(points, points)
+        .double()
+        .scatter_(1, outputs, staircase.rank_probabilities(sizes, epsilon).expand(points, -1))
+    )
     assert float((table.amax(0) / table.amin(0)).log().max()) == pytest.approx(epsilon, abs=1e-9)
 
 

@@ -4,7 +4,6 @@ import dp_accounting as reference
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Plain, Spy, classifier, digits, fit, weights
 from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 from torch import nn
@@ -14,6 +13,7 @@ from fl_lightning.callbacks import DPSGD, AdaptiveRDP, ClientDP, StaircaseRespon
 from fl_lightning.callbacks.defenses.sample_gradients import SampleGradients
 from fl_lightning.errors import UserError
 from fl_lightning.privacy.accounting import Gaussian, epsilon_of
+from helpers import Plain, Spy, classifier, digits, fit, weights
 
 
 class Penalized(Plain):
@@ -51,8 +51,13 @@ class Unvectorizable(Plain):
 def sample_gradients(module, images, labels):
     module = copy.deepcopy(module)
     module.log = lambda *_: None
-    losses = [module.training_step((image[None].to(module.dtype), label[None]), 0) for image, label in zip(images, labels, strict=True)]
-    return torch.stack([torch.cat([g.flatten() for g in torch.autograd.grad(loss, module.parameters())]) for loss in losses])
+    losses = [
+        module.training_step((image[None].to(module.dtype), label[None]), 0)
+        for image, label in zip(images, labels, strict=True)
+    ]
+    return torch.stack(
+        [torch.cat([g.flatten() for g in torch.autograd.grad(loss, module.parameters())]) for loss in losses]
+    )
 
 
 def one_step(module, count=8):
@@ -61,7 +66,14 @@ def one_step(module, count=8):
     gradients = sample_gradients(module, *data.clients[0].whole())
     precision = "64-true" if module.dtype == torch.float64 else "32-true"
     clip = float(gradients.norm(dim=1).quantile(0.5))
-    fit(DPSGD(noise_multiplier=0, clip=clip), spy, module=copy.deepcopy(module), data=data, rounds=1, precision=precision)
+    fit(
+        DPSGD(noise_multiplier=0, clip=clip),
+        spy,
+        module=copy.deepcopy(module),
+        data=data,
+        rounds=1,
+        precision=precision,
+    )
     expected = -0.1 * (gradients * (clip / gradients.norm(dim=1, keepdim=True)).clamp(max=1)).mean(0)
     return spy.rounds[0].records[0]["increment"], expected, clip
 
@@ -91,7 +103,9 @@ def test_the_update_equals_opacus(name):
     module = classifier(name)
     found, _, clip = one_step(module)
     before, wrapped = weights(module), GradSampleModule(module.network)
-    optimizer = DPOptimizer(torch.optim.SGD(wrapped.parameters(), 0.1), noise_multiplier=0, max_grad_norm=clip, expected_batch_size=8)
+    optimizer = DPOptimizer(
+        torch.optim.SGD(wrapped.parameters(), 0.1), noise_multiplier=0, max_grad_norm=clip, expected_batch_size=8
+    )
     images, labels = digits(1, samples_per_client=8).clients[0].whole()
     F.cross_entropy(wrapped(images), labels).backward()
     optimizer.step()
@@ -160,7 +174,9 @@ def test_huge_noise_gives_chance_and_no_noise_gives_plain_training_without_an_ep
 
 def test_batch_clipping_bounds_the_step_and_logs_the_thesiss_figure_apart():
     spy, dp = Spy(), DPSGD(noise_multiplier=1e-6, clip=0.01, clipping="batch")
-    metrics = fit(dp, spy, data=digits(samples_per_client=64), batch_size=64, steps=1, rounds=15, eval_every=15)[1].metrics
+    metrics = fit(dp, spy, data=digits(samples_per_client=64), batch_size=64, steps=1, rounds=15, eval_every=15)[
+        1
+    ].metrics
     assert float(spy.rounds[0].records[0]["increment"].norm()) == pytest.approx(0.1 * 0.01, rel=1e-3)
     assert metrics["dp_sgd/paper_score"] == pytest.approx(8.31e6, rel=1e-3) and metrics["dp_sgd/epsilon"] > 3e13
 
@@ -172,7 +188,9 @@ def test_hooks_and_keys_are_as_at_the_start_after_many_rounds_and_a_second_fit()
         return [(set(vars(each)), len(each._forward_hooks), len(each._backward_hooks)) for each in module.modules()]
 
     before, keys = traces(), list(module.state_dict())
-    first, second = (fit(dp, module=module, data=digits(1, samples_per_client=4), rounds=20, eval_every=20)[1] for _ in range(2))
+    first, second = (
+        fit(dp, module=module, data=digits(1, samples_per_client=4), rounds=20, eval_every=20)[1] for _ in range(2)
+    )
     assert (traces(), list(module.state_dict()), first.privacy) == (before, keys, second.privacy)
 
 
@@ -182,7 +200,11 @@ PRIVATE = [DPSGD(noise_multiplier=1), ClientDP(noise_multiplier=1), AdaptiveRDP(
 @pytest.mark.parametrize("callback", PRIVATE)
 @pytest.mark.parametrize(
     "layer",
-    [nn.BatchNorm2d(1, affine=False), nn.BatchNorm2d(1, track_running_stats=False).eval(), nn.InstanceNorm2d(1, track_running_stats=True)],
+    [
+        nn.BatchNorm2d(1, affine=False),
+        nn.BatchNorm2d(1, track_running_stats=False).eval(),
+        nn.InstanceNorm2d(1, track_running_stats=True),
+    ],
 )
 def test_layers_that_keep_or_mix_statistics_are_refused(callback, layer):
     module = Plain()

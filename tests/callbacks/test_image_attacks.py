@@ -2,7 +2,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import Plain, classifier, digits, fit, weights
 from torch import nn
 
 from fl_lightning import FederatedData
@@ -12,6 +11,7 @@ from fl_lightning.datamodules import NamedDataModule
 from fl_lightning.engine.data import ArraySamples
 from fl_lightning.engine.scoring import Scoring
 from fl_lightning.errors import UserError
+from helpers import Plain, classifier, digits, fit, weights
 
 CEILING = (1 - 1 / 256) ** 63
 
@@ -35,7 +35,9 @@ def imprint(*defences, attack=None, **options):
     ],
 )
 @pytest.mark.parametrize("protocol", ["flip", "flop"])
-def test_the_strongest_attacker_reaches_the_ceiling_through_defences_without_a_guarantee(defence, paper_fails, protocol):
+def test_the_strongest_attacker_reaches_the_ceiling_through_defences_without_a_guarantee(
+    defence, paper_fails, protocol
+):
     found = imprint(*defence, protocol=protocol, module=classifier("lenet5"))
     assert found["recovered"] == pytest.approx(CEILING, abs=0.07) and found["leaks"] and found["recovered_floor"] == 0
     assert found["recovered"] == found[f"{found['attacker']}/recovered"]
@@ -58,7 +60,9 @@ def test_it_works_with_other_optimizers_and_layers(recipe):
 
 
 def test_it_works_on_a_trained_model_through_quantization_and_on_mini_batches():
-    found = imprint(c.DynamicQuantization(), attack=c.ImprintAttack(rounds=[15]), rounds=15, steps=8, batch_size=16, eval_every=15)
+    found = imprint(
+        c.DynamicQuantization(), attack=c.ImprintAttack(rounds=[15]), rounds=15, steps=8, batch_size=16, eval_every=15
+    )
     assert found["global/accuracy"] > 0.8 and found["recovered"] > CEILING - 0.07
 
 
@@ -88,7 +92,9 @@ def test_the_candidates_do_not_depend_on_the_scorers_ground_truth(attack, monkey
     runs, report = [], type(attack)._report
 
     def noting(self, scoring, attempts):
-        runs.append([(each.name, own.trusted, own.images.tolist()) for each in attempts for own in each.candidates.values()])
+        runs.append(
+            [(each.name, own.trusted, own.images.tolist()) for each in attempts for own in each.candidates.values()]
+        )
         report(self, scoring, attempts)
 
     def run():
@@ -116,7 +122,12 @@ def test_any_normalization_of_the_images_works():
         return ArraySamples.of(images * 1.6 + 1.2, labels)
 
     data = digits(samples_per_client=64)
-    data = replace(data, clients=[normalized(each) for each in data.clients], test=normalized(data.test), public=normalized(data.public))
+    data = replace(
+        data,
+        clients=[normalized(each) for each in data.clients],
+        test=normalized(data.test),
+        public=normalized(data.public),
+    )
     assert imprint(data=data, module=Plain())["recovered"] > CEILING - 0.07
 
 
@@ -125,7 +136,9 @@ def test_constant_and_repeated_images_give_finite_scores(attack):
     def constant(count):
         return ArraySamples.of(torch.full((count, 1, 8, 8), 7, dtype=torch.uint8), torch.arange(count) % 10)
 
-    metrics = fit(attack, data=FederatedData(clients=[constant(4)] * 2, test=constant(9), public=constant(100)), rounds=1)[1].metrics
+    metrics = fit(
+        attack, data=FederatedData(clients=[constant(4)] * 2, test=constant(9), public=constant(100)), rounds=1
+    )[1].metrics
     assert torch.tensor([value for value in metrics.values() if not isinstance(value, str)]).isfinite().all()
     assert not metrics[f"{attack.key}/leaks"]
 
@@ -151,7 +164,10 @@ def test_inversion_rebuilds_a_single_image(method):
     module.net[2] = nn.Sigmoid()
     attack = c.GradientInversion(method=method, iterations=300, total_variation=0, client=1)
     metrics = fit(attack, module=module, data=digits(2, samples_per_client=1), rounds=1)[1].metrics
-    assert metrics["gradient_inversion/psnr"] > 30 > 15 > metrics["gradient_inversion/psnr_floor"] and metrics["gradient_inversion/leaks"]
+    assert (
+        metrics["gradient_inversion/psnr"] > 30 > 15 > metrics["gradient_inversion/psnr_floor"]
+        and metrics["gradient_inversion/leaks"]
+    )
 
 
 def test_labels_are_inferred_from_the_bias_gradient():
@@ -162,7 +178,9 @@ def test_labels_are_inferred_from_the_bias_gradient():
 
 def test_the_restart_with_the_lowest_gradient_loss_wins_and_divergence_is_a_failed_attack(monkeypatch, caplog):
     losses = iter([0.5, 0.1, float("nan"), 0.3, *[float("nan")] * 4])
-    monkeypatch.setattr(gradient_matching, "match_cosine", lambda _, __, start, *___: gradient_matching.Fit(start, next(losses)))
+    monkeypatch.setattr(
+        gradient_matching, "match_cosine", lambda _, __, start, *___: gradient_matching.Fit(start, next(losses))
+    )
     first, second = fit(c.GradientInversion(restarts=4, rounds=[1, 2]))[1].history
     assert first["gradient_inversion/gradient_loss"] == 0.1
     assert not second["gradient_inversion/leaks"] and "failed attack, not protection" in caplog.text
@@ -171,5 +189,7 @@ def test_the_restart_with_the_lowest_gradient_loss_wins_and_divergence_is_a_fail
 def test_on_real_cifar10_both_attacks_rebuild_images(real_data):
     source = NamedDataModule(name="cifar10", root=str(real_data), samples_per_client=1, test_samples=600)
     attacks = c.ImprintAttack(bins=16), c.GradientInversion(restarts=1, iterations=500)
-    metrics = fit(*attacks, module=classifier("lenet5", shape=(3, 32, 32)), data=source.federate(2, 0), rounds=1)[1].metrics
+    metrics = fit(*attacks, module=classifier("lenet5", shape=(3, 32, 32)), data=source.federate(2, 0), rounds=1)[
+        1
+    ].metrics
     assert metrics["imprint/recovered"] == 1 and metrics["gradient_inversion/psnr"] > 20

@@ -3,12 +3,12 @@ import random
 
 import pytest
 import torch
-from helpers import Spy, classifier, digits, fit, weights
 
 from fl_lightning.callbacks import DynamicQuantization, Eavesdropper, SecureAggregation, Shuffle
 from fl_lightning.callbacks.defenses.quantization import decode, encode
 from fl_lightning.engine.streams import Streams
 from fl_lightning.errors import UserError
+from helpers import Spy, classifier, digits, fit, weights
 
 
 @pytest.mark.parametrize("bits", [1, 2, 3, 7, 8, 9, 16, 24, 31, 32])
@@ -17,7 +17,9 @@ def test_the_error_is_at_most_half_a_step_in_range_and_codes_fit_their_bits(bits
     for _ in range(10):
         beta = 10 ** rng.uniform(-6, 3)
         step = 2 * beta / 2**bits
-        inside = torch.cat([(2 * torch.rand(500, dtype=torch.float64) - 1) * beta, torch.tensor([-beta, 0, beta], dtype=torch.float64)])
+        inside = torch.cat(
+            [(2 * torch.rand(500, dtype=torch.float64) - 1) * beta, torch.tensor([-beta, 0, beta], dtype=torch.float64)]
+        )
         codes = encode(inside, beta, bits)
         assert (decode(codes, beta, bits) - inside).abs().max() <= step / 2 * (1 + 1e-5)
         assert torch.equal(encode(decode(codes, beta, bits), beta, bits), codes)
@@ -51,7 +53,9 @@ def test_beta_zooms_out_exactly_when_some_client_saturated():
 
 
 def test_adding_the_eavesdropper_changes_no_weight():
-    alone, tapped = (weights(fit(DynamicQuantization(), *extra, rounds=4)[0]) for extra in ((), (Eavesdropper(gamma=0.5),)))
+    alone, tapped = (
+        weights(fit(DynamicQuantization(), *extra, rounds=4)[0]) for extra in ((), (Eavesdropper(gamma=0.5),))
+    )
     assert torch.equal(alone, tapped)
 
 

@@ -13,13 +13,13 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import fit
 from PIL import Image
 
 from fl_lightning.datamodules import FolderDataModule, NamedDataModule, NpzDataModule, corpus, folder_images
 from fl_lightning.datamodules.named import MEDMNIST
 from fl_lightning.errors import UserError
 from fl_lightning.models import Classifier, build_network
+from helpers import fit
 
 RNG = np.random.default_rng(0)
 IMAGES, LABELS = RNG.integers(0, 256, (40, 6, 6, 3), dtype=np.uint8), np.arange(40) % 3
@@ -43,7 +43,10 @@ def npz(**arrays):
 )
 def test_an_npz_as_people_save_it_reads_as_a_clean_one(arrays):
     train = npz(**arrays).load().train
-    assert torch.equal(train.inputs, torch.from_numpy(IMAGES).permute(0, 3, 1, 2)) and train.labels.tolist() == LABELS.tolist()
+    assert (
+        torch.equal(train.inputs, torch.from_numpy(IMAGES).permute(0, 3, 1, 2))
+        and train.labels.tolist() == LABELS.tolist()
+    )
 
 
 @pytest.mark.parametrize(
@@ -124,7 +127,9 @@ def test_a_torchvision_download_works_and_a_truncated_file_is_named(name, kind, 
     kind = getattr(torchvision.datasets, kind)
     for file, _ in kind.resources:
         array = IMAGES[..., 0] if "images" in file else LABELS.astype(np.uint8)
-        Path("served", file).write_bytes(gzip.compress(struct.pack(f">{array.ndim + 1}I", 0x800 + array.ndim, *array.shape) + array.tobytes()))
+        Path("served", file).write_bytes(
+            gzip.compress(struct.pack(f">{array.ndim + 1}I", 0x800 + array.ndim, *array.shape) + array.tobytes())
+        )
     monkeypatch.setattr(kind, "mirrors", [server])
     monkeypatch.setattr(kind, "resources", [(file, md5(f"served/{file}")) for file, _ in kind.resources])
     assert NamedDataModule(name=name).load().train.inputs.shape == (40, 1, 6, 6)
@@ -169,7 +174,14 @@ def test_untidy_images_read_as_clean_ones():
     save("tree/b/alpha.png", RAMP, "RGBA")
     save("tree/b/palette.gif", RAMP)
     save("tree/b/turned.jpeg", np.rot90(RAMP), quality=98, exif=turned)
-    for stray in (".DS_Store", "a/Thumbs.db", "a/._clean.png", "b/notes.txt", "__MACOSX/a/x.png", ".ipynb_checkpoints/y.png"):
+    for stray in (
+        ".DS_Store",
+        "a/Thumbs.db",
+        "a/._clean.png",
+        "b/notes.txt",
+        "__MACOSX/a/x.png",
+        ".ipynb_checkpoints/y.png",
+    ):
         Path("tree", stray).parent.mkdir(parents=True, exist_ok=True)
         Path("tree", stray).write_text("not an image")
     loaded = FolderDataModule(root="tree").load()
@@ -179,12 +191,19 @@ def test_untidy_images_read_as_clean_ones():
 
 @pytest.mark.parametrize("layout", ["{site}/{label}", "{split}/{site}/{label}", "{site}/{split}/{label}"])
 def test_sites_become_clients_whatever_the_spelling_and_may_lack_a_class(layout):
-    sites = {"Zürich": ["Bénin", "Malin"], "north": [unicodedata.normalize("NFD", "bénin"), "MALIN "], "south": ["malin"]}
+    sites = {
+        "Zürich": ["Bénin", "Malin"],
+        "north": [unicodedata.normalize("NFD", "bénin"), "MALIN "],
+        "south": ["malin"],
+    }
     for site, labels in sites.items():
         for label in labels:
             for number in range(30):
                 folder = layout.format(site=site, label=label, split="Train" if number < 20 else "test")
-                save(f"tree/{folder}/{number}.png", RNG.integers(0, 60, (8, 8), dtype=np.uint8) + np.uint8(190 * (label[0] in "Mm")))
+                save(
+                    f"tree/{folder}/{number}.png",
+                    RNG.integers(0, 60, (8, 8), dtype=np.uint8) + np.uint8(190 * (label[0] in "Mm")),
+                )
     data = FolderDataModule(root="tree", partition="natural").federate(99, 0)
     assert data.site_names == ("north", "south", "Zürich") and data.task.classes == 2
     metrics = fit(module=Classifier(build_network("mlp", (1, 8, 8), 2)), data=data, rounds=4)[1].metrics
@@ -233,7 +252,10 @@ def test_medical_mnist_as_three_untidy_sites_trains_like_a_clean_copy(real_data)
             if site == 0:
                 save(f"untidy/Hôpital/{split.upper()}/{folder.name.lower()}/é {number}.JPG", pixels, "RGB", quality=95)
             elif site == 1:
-                save(f"untidy/Klinik/{split}/{folder.name}/{number}.tif", (pixels.astype(np.uint16) * 257).repeat(2, 0).repeat(2, 1))
+                save(
+                    f"untidy/Klinik/{split}/{folder.name}/{number}.tif",
+                    (pixels.astype(np.uint16) * 257).repeat(2, 0).repeat(2, 1),
+                )
             else:
                 save(f"untidy/病院/{split}/{folder.name.upper()}/{number}.png", pixels, "RGBA")
     accuracies = []

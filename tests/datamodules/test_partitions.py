@@ -3,11 +3,11 @@ import random
 import numpy as np
 import pytest
 import torch
-from helpers import digits
 
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.datamodules.partition import partition
 from fl_lightning.errors import UserError
+from helpers import digits
 
 
 def split(labels, clients, seed=0, **options):
@@ -32,7 +32,12 @@ def test_extreme_dirichlet_splits_end_with_no_empty_client(alpha, clients, class
 
 def test_dirichlet_shares_have_their_variance_and_shards_have_few_classes():
     labels = torch.arange(100_000) % 100
-    shares = np.array([torch.bincount(labels[part], minlength=100) / 1000 for part in split(labels, 10, partition="dirichlet", alpha=0.5)])
+    shares = np.array(
+        [
+            torch.bincount(labels[part], minlength=100) / 1000
+            for part in split(labels, 10, partition="dirichlet", alpha=0.5)
+        ]
+    )
     assert shares.var() == pytest.approx(0.1 * 0.9 / (10 * 0.5 + 1), rel=0.15)
     assert max(len(labels[part].unique()) for part in split(labels, 50, partition="shards")) == 2
 
@@ -46,7 +51,9 @@ def test_clients_their_tests_the_public_split_and_the_test_set_share_no_image():
     data = digits(client_test_fraction=0.2, samples_per_client=100)
     images = torch.cat([samples.whole()[0] for samples in data.sets()])
     assert len(images.unique(dim=0)) == len(images) and len(data.public) >= 100
-    assert [len(each) for each in data.clients] == [100] * 5 and all(len(each) in (53, 54) for each in data.client_tests.values())
+    assert [len(each) for each in data.clients] == [100] * 5 and all(
+        len(each) in (53, 54) for each in data.client_tests.values()
+    )
     assert data.clients[0].arrays.inputs.dtype == torch.uint8 and (images.min(), images.max()) == (-1, 1)
     assert torch.equal(digits(seed=1).test.indices, data.test.indices)
 

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import torch
 import wandb
-from helpers import SCRIPTS, python, rows, wandb_history, weights
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.demos.boring_classes import BoringModel, RandomDataset
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
@@ -15,6 +14,7 @@ from torch.utils.data import DataLoader, Subset, WeightedRandomSampler
 from fl_lightning import callbacks as c
 from fl_lightning.errors import UserError
 from fl_lightning.privacy.accounting import Gaussian, epsilon_of
+from helpers import SCRIPTS, python, rows, wandb_history, weights
 
 sys.path.insert(0, str(SCRIPTS))
 from trainer_cases import TRAIN, Validated, check_all, train
@@ -46,7 +46,9 @@ def test_the_checkpoint_names_no_class_of_ours_and_is_taken_after_the_round():
 def test_an_ordinary_loader_gets_no_credit_for_sampling():
     dp = c.DPSGD(noise_multiplier=2)
     train(dp)
-    assert dp.epsilon == pytest.approx(epsilon_of([Gaussian(2, 1, 3)], 1e-5)) and dp.statement.neighbouring == "zero out"
+    assert (
+        dp.epsilon == pytest.approx(epsilon_of([Gaussian(2, 1, 3)], 1e-5)) and dp.statement.neighbouring == "zero out"
+    )
 
 
 def test_a_loader_that_may_repeat_records_gets_no_epsilon():
@@ -62,13 +64,21 @@ def test_a_loader_that_may_repeat_records_gets_no_epsilon():
 @pytest.mark.parametrize("poisson", [True, False])
 def test_a_target_epsilon_is_met_at_the_planned_end(options, every, poisson):
     dp, loader = c.DPSGD(target_epsilon=3), DataLoader(TRAIN, 32, shuffle=True)
-    train(c.TrainerBridge(every_n_steps=every), dp, loader=c.DPSGD.poisson(loader) if poisson else loader, validate=False, **options)
+    train(
+        c.TrainerBridge(every_n_steps=every),
+        dp,
+        loader=c.DPSGD.poisson(loader) if poisson else loader,
+        validate=False,
+        **options,
+    )
     assert 2.95 < dp.epsilon <= 3
 
 
 def test_a_second_fit_and_a_resume_in_mid_epoch_keep_spending():
     dp = c.DPSGD(noise_multiplier=2)
-    trainer, _ = train(dp, ModelCheckpoint(".", "{step}", every_n_train_steps=3, save_top_k=-1), epochs=1, enable_checkpointing=True)
+    trainer, _ = train(
+        dp, ModelCheckpoint(".", "{step}", every_n_train_steps=3, save_top_k=-1), epochs=1, enable_checkpointing=True
+    )
     trainer.fit_loop.max_epochs = 2
     trainer.fit(trainer.lightning_module, DataLoader(TRAIN, 32))
     assert dp.epsilon == pytest.approx(epsilon_of([Gaussian(2, 1, 2)], 1e-5))
@@ -86,13 +96,17 @@ def test_resuming_a_run_that_had_no_dp_gives_no_epsilon():
 
 def test_accumulation_equals_one_large_batch():
     def run(size, **options):
-        return train(c.TrainerBridge(seed=0), c.DPSGD(noise_multiplier=1, clip=0.5), loader=DataLoader(TRAIN, size), **options)[1]
+        return train(
+            c.TrainerBridge(seed=0), c.DPSGD(noise_multiplier=1, clip=0.5), loader=DataLoader(TRAIN, size), **options
+        )[1]
 
     assert (run(64) - run(16, accumulate_grad_batches=4)).abs().max() < 1e-5
 
 
 def test_bf16_clips_as_float32_does():
-    full, half = (train(c.DPSGD(noise_multiplier=0, clip=0.1), epochs=1, precision=p)[1] for p in ("32-true", "bf16-mixed"))
+    full, half = (
+        train(c.DPSGD(noise_multiplier=0, clip=0.1), epochs=1, precision=p)[1] for p in ("32-true", "bf16-mixed")
+    )
     assert 0 < (full - half).norm() < 0.1 * (full - weights(Validated())).norm()
 
 
@@ -103,7 +117,13 @@ def test_empty_poisson_batches_add_nothing_but_are_counted():
 
     module, dp = Counting(), c.DPSGD(noise_multiplier=0)
     module.zero = []
-    train(c.TrainerBridge(seed=0), dp, module=module, loader=c.DPSGD.poisson(DataLoader(Subset(TRAIN, range(40)))), epochs=3)
+    train(
+        c.TrainerBridge(seed=0),
+        dp,
+        module=module,
+        loader=c.DPSGD.poisson(DataLoader(Subset(TRAIN, range(40)))),
+        epochs=3,
+    )
     assert len(module.zero) == 120 and sum(module.zero) / 120 == pytest.approx((39 / 40) ** 40, abs=0.13)
 
 
@@ -113,7 +133,11 @@ def test_empty_poisson_batches_add_nothing_but_are_counted():
         (c.SecureAggregation(), {}, "no meaning"),
         (c.Shuffle(), {}, "no meaning"),
         (c.ImprintAttack(persistent=True), {}, "no meaning"),
-        (c.DPSGD(noise_multiplier=1), {"loader": c.DPSGD.poisson(DataLoader(TRAIN)), "accumulate_grad_batches": 2}, "accumulated"),
+        (
+            c.DPSGD(noise_multiplier=1),
+            {"loader": c.DPSGD.poisson(DataLoader(TRAIN)), "accumulate_grad_batches": 2},
+            "accumulated",
+        ),
         (c.DPSGD(target_epsilon=1), {"epochs": -1}, "planned end"),
         (c.DynamicQuantization(), {"precision": "bf16-true"}, "not supported"),
     ],
@@ -124,7 +148,11 @@ def test_what_cannot_work_is_refused(callback, options, cause):
 
 
 def test_boring_model_takes_the_defences_and_the_eavesdropper():
-    callbacks = c.DPSGD(noise_multiplier=1), c.ClientDP(noise_multiplier=0.1, noise_at="client"), c.DynamicQuantization()
+    callbacks = (
+        c.DPSGD(noise_multiplier=1),
+        c.ClientDP(noise_multiplier=0.1, noise_at="client"),
+        c.DynamicQuantization(),
+    )
     loader = DataLoader(RandomDataset(32, 64), 8)
     trainer, _ = train(*callbacks, c.Eavesdropper(), module=BoringModel(), loader=loader, validate=False)
     assert trainer.callback_metrics["dp_sgd/epsilon"] > 0 and trainer.callback_metrics["eavesdropper/raw/error"] > 1
@@ -132,7 +160,9 @@ def test_boring_model_takes_the_defences_and_the_eavesdropper():
 
 def test_without_validation_data_the_attack_says_what_it_used(caplog):
     trainer, _ = train(c.ImprintAttack(), validate=False, epochs=1)
-    assert "take training examples as their public data" in caplog.text and trainer.callback_metrics["imprint/leaks"] == 1
+    assert (
+        "take training examples as their public data" in caplog.text and trainer.callback_metrics["imprint/leaks"] == 1
+    )
 
 
 def test_metrics_and_pictures_reach_each_logger():

@@ -2,15 +2,23 @@ import errno
 
 import pytest
 import torch
-from helpers import digits, fit, weights
 
 from fl_lightning import callbacks
 from fl_lightning.engine.reporting import Reporter
 from fl_lightning.errors import RunError, UserError
+from helpers import digits, fit, weights
 
 SETUPS = {
-    "quantized": lambda: [callbacks.DynamicQuantization(), callbacks.Eavesdropper(gamma=0.5), callbacks.DPSGD(noise_multiplier=1)],
-    "central": lambda: [callbacks.ClientDP(noise_multiplier=0.1), callbacks.SecureAggregation(), callbacks.ImprintAttack(bins=8)],
+    "quantized": lambda: [
+        callbacks.DynamicQuantization(),
+        callbacks.Eavesdropper(gamma=0.5),
+        callbacks.DPSGD(noise_multiplier=1),
+    ],
+    "central": lambda: [
+        callbacks.ClientDP(noise_multiplier=0.1),
+        callbacks.SecureAggregation(),
+        callbacks.ImprintAttack(bins=8),
+    ],
     "paper": lambda: [callbacks.AdaptiveRDP(mode="paper", decay=0.9, clip=0.1), callbacks.StaircaseResponse()],
 }
 
@@ -40,7 +48,13 @@ class Interrupting(Reporter):
 def test_a_calibrated_run_resumes_to_its_planned_end_and_no_further(kind, tmp_path):
     whole, expected = fit(kind(target_epsilon=3), rounds=6)
     with pytest.raises(KeyboardInterrupt):
-        fit(kind(target_epsilon=3), rounds=6, checkpoint=tmp_path / "c", checkpoint_every=100, reporters=[Interrupting()])
+        fit(
+            kind(target_epsilon=3),
+            rounds=6,
+            checkpoint=tmp_path / "c",
+            checkpoint_every=100,
+            reporters=[Interrupting()],
+        )
     assert torch.load(tmp_path / "c", weights_only=True)["round"] == 3
     resumed, outcome = fit(kind(target_epsilon=3), rounds=6, resume=tmp_path / "c")
     assert torch.equal(weights(whole), weights(resumed)) and outcome.privacy == expected.privacy

@@ -3,7 +3,6 @@ from dataclasses import dataclass, field, fields
 
 import pytest
 import torch
-from helpers import Plain, Spy, classifier, digits, fit, weights
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
@@ -11,6 +10,7 @@ from fl_lightning import Capability, Contract, FederatedCallback, Stage, setting
 from fl_lightning.callbacks import DynamicQuantization
 from fl_lightning.engine.views import Tap
 from fl_lightning.errors import UserError
+from helpers import Plain, Spy, classifier, digits, fit, weights
 
 
 def toy(name, contract, **hooks):
@@ -43,7 +43,18 @@ def test_hooks_run_in_stage_order_whatever_the_listed_order_and_decode_in_revers
     callbacks = [
         noting("z", Stage.CLIP, "on_upload", "on_decode", "on_broadcast", "on_train_start", "on_local_end"),
         noting("a", Stage.MASK, "on_upload", "on_decode"),
-        noting("m", Stage.MIX, "on_wire", "on_mix", "on_receive", "on_sum", "on_release", "on_probe", "on_commit", "on_score"),
+        noting(
+            "m",
+            Stage.MIX,
+            "on_wire",
+            "on_mix",
+            "on_receive",
+            "on_sum",
+            "on_release",
+            "on_probe",
+            "on_commit",
+            "on_score",
+        ),
     ]
     expected = "z.on_broadcast z.on_train_start z.on_local_end z.on_upload a.on_upload m.on_wire m.on_mix a.on_decode"
     expected += " z.on_decode m.on_receive m.on_sum m.on_release m.on_probe m.on_commit m.on_score"
@@ -105,11 +116,16 @@ def test_one_client_can_get_other_weights_and_extra_layers(protocol):
         held = {id(each) for group in trainer.optimizers[0].param_groups for each in group["params"]}
         optimized[trainer.federated_turn.client] = held == {id(each) for each in module.parameters()}, len(held)
 
-    spy, server = Spy(), toy("Malicious", Contract(Stage.BROADCAST, attack=True), on_broadcast=alter, on_train_start=note)
+    spy, server = (
+        Spy(),
+        toy("Malicious", Contract(Stage.BROADCAST, attack=True), on_broadcast=alter, on_train_start=note),
+    )
     module, _ = fit(server, spy, module=Plain(), protocol=protocol, rounds=1)
     increments = [record["increment"].double() for record in spy.rounds[0].records.values()]
     assert optimized == {0: (True, 4), 1: (True, 5), 2: (True, 4), 3: (True, 4), 4: (True, 4)}
-    assert torch.allclose(spy.rounds[0].summed.injected["front.offset"], increments[1][:3] / 5) and increments[1][0] != 0
+    assert (
+        torch.allclose(spy.rounds[0].summed.injected["front.offset"], increments[1][:3] / 5) and increments[1][0] != 0
+    )
     mean = sum(each[-len(increments[0]) :] for each in increments) / 5
     assert (weights(module) - weights(Plain()) - mean).abs().max() < 1e-6
     assert list(module.state_dict()) == list(Plain().state_dict())
@@ -137,7 +153,9 @@ def test_a_replay_has_the_same_cohort_and_data_but_fresh_noise_and_no_effect():
         message.values = message.values + 0.01 * turn.streams.private("noise", turn.client).normal_like(message.values)
 
     sums = []
-    prober = toy("Prober", Contract(attack=True), on_probe=lambda _, p: sums.extend(p.replay(n, lambda _: None) for n in "ab"))
+    prober = toy(
+        "Prober", Contract(attack=True), on_probe=lambda _, p: sums.extend(p.replay(n, lambda _: None) for n in "ab")
+    )
     spy = Spy()
     fit(prober, spy, rounds=1, clients_per_round=3, batch_size=8)
     assert torch.equal(sums[0].values, spy.rounds[0].summed.values)

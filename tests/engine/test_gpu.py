@@ -1,10 +1,10 @@
 import pytest
 import torch
-from helpers import classifier, fit, weights
 from lightning.fabric import Fabric
 
 from fl_lightning import callbacks as c
 from fl_lightning.datamodules import NamedDataModule
+from helpers import classifier, fit, weights
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
 
@@ -28,5 +28,11 @@ def test_a_gpu_learns_and_leaks_in_each_precision(precision):
 
 
 def test_the_private_defences_run_on_a_gpu():
-    callbacks = c.DPSGD(target_epsilon=1), c.StaircaseResponse(), c.SecureAggregation(), c.Shuffle(), c.CanaryAudit(unit="record")
+    callbacks = (
+        c.DPSGD(target_epsilon=1),
+        c.StaircaseResponse(),
+        c.SecureAggregation(),
+        c.Shuffle(),
+        c.CanaryAudit(unit="record"),
+    )
     assert on_gpu(*callbacks)[1].metrics["canary/epsilon_lower_bound"] < 1

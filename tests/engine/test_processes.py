@@ -2,8 +2,9 @@ import runpy
 
 import pytest
 import torch
-from helpers import SCRIPTS, python
 from lightning.fabric import Fabric
+
+from helpers import SCRIPTS, python
 
 
 def test_two_processes_give_the_weights_epsilons_and_scores_of_one():

@@ -3,11 +3,11 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Plain, Spy, classifier, digits, fit, weights
 
 from fl_lightning.callbacks import DPSGD, DynamicQuantization, ImprintAttack
 from fl_lightning.engine import conv_pool
 from fl_lightning.errors import UserError
+from helpers import Plain, Spy, classifier, digits, fit, weights
 
 RECIPES = {
     "sgd": {},
@@ -34,7 +34,16 @@ def test_the_engines_agree_for_unequal_clients(name, norm, size, recipe):
     assert len({len(client) for client in data.clients}) > 3
     for engine in ("sequential", "stacked"):
         module, spy = classifier(name, norm=norm, shape=(1, size, size), **RECIPES[recipe]), Spy()
-        outcome = fit(DynamicQuantization(), spy, module=module, data=data, engine=engine, precision="64-true", epochs=2, batch_size=6)[1]
+        outcome = fit(
+            DynamicQuantization(),
+            spy,
+            module=module,
+            data=data,
+            engine=engine,
+            precision="64-true",
+            epochs=2,
+            batch_size=6,
+        )[1]
         assert outcome.engine == engine
         trained = torch.stack([record["trained"] for notes in spy.rounds for record in notes.records.values()])
         codes = torch.stack([message.values for notes in spy.rounds for message in notes.tapped.values()])
@@ -72,9 +81,13 @@ def test_the_kernel_equals_torch_on_any_shape(seed):
     images = (pixels / 127.5 - 1).to(dtype).requires_grad_()
     weight = torch.randn(clients, outputs, channels, 5, 5, dtype=dtype, requires_grad=True)
     bias = torch.randn(clients, outputs, dtype=dtype, requires_grad=True)
-    expected = torch.stack([F.max_pool2d(F.conv2d(*each, padding=padding), 2).relu() for each in zip(images, weight, bias, strict=True)])
+    expected = torch.stack(
+        [F.max_pool2d(F.conv2d(*each, padding=padding), 2).relu() for each in zip(images, weight, bias, strict=True)]
+    )
     found = conv_pool.conv_pool(images.permute(0, 1, 3, 4, 2), weight, bias, padding).permute(0, 1, 4, 2, 3)
-    assert torch.equal(conv_pool.conv_pool(pixels.permute(0, 1, 3, 4, 2), weight, bias, padding).permute(0, 1, 4, 2, 3), found)
+    assert torch.equal(
+        conv_pool.conv_pool(pixels.permute(0, 1, 3, 4, 2), weight, bias, padding).permute(0, 1, 4, 2, 3), found
+    )
     seed_gradient, tolerance = torch.randn_like(expected), 1e-4 if dtype == torch.float32 else 1e-12
     results = [(each, *torch.autograd.grad(each, (images, weight, bias), seed_gradient)) for each in (found, expected)]
     for ours, torchs in zip(*results, strict=True):

@@ -5,7 +5,6 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Plain, Spy, classifier, digits, fit, weights
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
 from lightning.pytorch import Trainer
@@ -19,6 +18,7 @@ from fl_lightning import FederatedData
 from fl_lightning.callbacks import DPSGD, ClientDP, DynamicQuantization, Eavesdropper, SecureAggregation
 from fl_lightning.engine.data import ArraySamples
 from fl_lightning.errors import DivergedError, UserError
+from helpers import Plain, Spy, classifier, digits, fit, weights
 
 
 @pytest.mark.parametrize("engine", ["sequential", "stacked"])
@@ -74,7 +74,9 @@ def test_every_optimizer_form_trains_as_under_a_trainer(form):
 
     data, reference = digits(1, samples_per_client=40), Scheduled()
     module, _ = fit(module=Scheduled(), data=data, rounds=1, epochs=4, batch_size=40)
-    trainer = Trainer(max_epochs=4, logger=False, enable_checkpointing=False, enable_progress_bar=False, accelerator="cpu")
+    trainer = Trainer(
+        max_epochs=4, logger=False, enable_checkpointing=False, enable_progress_bar=False, accelerator="cpu"
+    )
     trainer.fit(reference, DataLoader(TensorDataset(*data.clients[0].whole()), batch_size=40))
     assert (weights(module) - weights(reference)).abs().max() < 1e-6
 
@@ -136,7 +138,9 @@ def test_a_client_smaller_than_a_batch_takes_one_step_with_its_own_weight():
     fit(spy, data=data, rounds=1, batch_size=32)
     records = spy.rounds[0].records
     assert [len(batch) for batch in records[0]["epochs"][0]] == [3]
-    assert torch.allclose(spy.rounds[0].summed.values.float(), (records[0]["increment"] + 3 * records[1]["increment"]) / 4, atol=1e-8)
+    assert torch.allclose(
+        spy.rounds[0].summed.values.float(), (records[0]["increment"] + 3 * records[1]["increment"]) / 4, atol=1e-8
+    )
 
 
 def test_frozen_parameters_stay_out_of_the_message():
@@ -189,7 +193,9 @@ def test_an_update_that_is_not_finite_names_its_round_and_client(tmp_path):
     class Breaking(Plain):
         def training_step(self, batch, batch_idx):
             turn = self.trainer.federated_turn
-            return super().training_step(batch, batch_idx) * (torch.nan if (turn.streams.round, turn.client) == (3, 2) else 1)
+            return super().training_step(batch, batch_idx) * (
+                torch.nan if (turn.streams.round, turn.client) == (3, 2) else 1
+            )
 
     with pytest.raises(DivergedError, match="round 3: the update of client 2"):
         fit(DynamicQuantization(), module=Breaking(), rounds=5, checkpoint=tmp_path / "c", checkpoint_every=10)
@@ -208,7 +214,11 @@ def test_unsupported_modules_are_refused():
 
 @pytest.mark.parametrize(
     "callbacks",
-    [(), (DPSGD(noise_multiplier=0.01), DynamicQuantization(), SecureAggregation()), (ClientDP(noise_multiplier=0.01),)],
+    [
+        (),
+        (DPSGD(noise_multiplier=0.01), DynamicQuantization(), SecureAggregation()),
+        (ClientDP(noise_multiplier=0.01),),
+    ],
 )
 def test_lightnings_boring_model_federates_on_its_own_loaders(callbacks):
     module = BoringModel()
@@ -225,7 +235,9 @@ def test_dict_batches_with_text_are_trained_and_scored():
             return F.cross_entropy(self(batch["image"]), batch["label"])
 
     pairs = enumerate(zip(*digits(1).clients[0].head(60).whole(), strict=True))
-    items = [{"id": number, "label": label, "image": image, "file": f"{number}.png"} for number, (image, label) in pairs]
+    items = [
+        {"id": number, "label": label, "image": image, "file": f"{number}.png"} for number, (image, label) in pairs
+    ]
     module = ByName(lr=0.5)
     module.train_dataloader = module.val_dataloader = lambda: DataLoader(items)
     outcome = fit(DPSGD(noise_multiplier=0, clip=100), module=module, data=module, clients=2, rounds=10)[1]

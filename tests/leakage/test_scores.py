@@ -12,7 +12,10 @@ from fl_lightning.errors import UserError
 def test_matching_is_optimal():
     for _ in range(10):
         originals, candidates = torch.rand(4, 1, 3, 3), torch.rand(5, 1, 3, 3)
-        best = max(itertools.permutations(range(5), 4), key=lambda order: leakage.psnr(originals, candidates[list(order)]).sum())
+        best = max(
+            itertools.permutations(range(5), 4),
+            key=lambda order: leakage.psnr(originals, candidates[list(order)]).sum(),
+        )
         assert leakage.match(originals, candidates).tolist() == list(best)
 
 
@@ -35,7 +38,11 @@ def test_tiny_images_have_an_ssim(side):
 def test_means_cover_every_image_and_stand_beside_floors():
     originals, unrelated = torch.rand(10, 1, 12, 12), torch.rand(200, 1, 12, 12)
     scores = leakage.score_reconstructions(
-        originals, originals[[7, 2, 4]], unrelated=unrelated, classifier=lambda x: x[:, 0, 0, 0], labels=originals[:, 0, 0, 0]
+        originals,
+        originals[[7, 2, 4]],
+        unrelated=unrelated,
+        classifier=lambda x: x[:, 0, 0, 0],
+        labels=originals[:, 0, 0, 0],
     )
     means, blind = scores.means(), 10 * math.log10(12)
     assert scores.reconstructions.recovered.nonzero().flatten().tolist() == [2, 4, 7]
@@ -48,7 +55,9 @@ def test_reidentification_sees_through_noise_and_noise_alone_scores_chance():
     originals, crowd = torch.rand(200, 1, 28, 28), leakage.Crowd(torch.rand(800, 1, 28, 28))
     buried = (originals + torch.randn_like(originals)).clamp(0, 1)
     assert leakage.psnr(originals, buried).max() < 10 and crowd.reidentified(originals, buried).float().mean() > 0.95
-    assert float(crowd.reidentified(originals, torch.rand_like(originals)).float().mean()) == pytest.approx(crowd.chance(200, 200), abs=0.08)
+    assert float(crowd.reidentified(originals, torch.rand_like(originals)).float().mean()) == pytest.approx(
+        crowd.chance(200, 200), abs=0.08
+    )
     assert not crowd.reidentified(originals, originals[:0]).any()
 
 

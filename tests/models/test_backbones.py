@@ -1,8 +1,8 @@
 import pytest
 import torch
-from helpers import SMALL, summary
 
 from fl_lightning.models.backbones import Backbone, load_backbone
+from helpers import SMALL, summary
 
 
 @pytest.fixture(params=["timm", "hf"])
@@ -15,7 +15,12 @@ def backbone(request):
         config = transformers.Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=28)
         transformers.Dinov2Model(config).save_pretrained("folder")
         transformers.BitImageProcessor(crop_size={"height": 28, "width": 28}).save_pretrained("folder")
-    return [f"model.name={request.param}/folder", "model.input_size=28", "model.feature_cache=cache", "data.test_samples=160"]
+    return [
+        f"model.name={request.param}/folder",
+        "model.input_size=28",
+        "model.feature_cache=cache",
+        "data.test_samples=160",
+    ]
 
 
 def test_a_frozen_backbone_stays_out_of_the_message_and_runs_once_an_image(backbone, cli, monkeypatch):

@@ -7,11 +7,15 @@ from fl_lightning.models import NETWORKS, build_network
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-@pytest.mark.parametrize(("shape", "norm"), [((1, 8, 8), "batch"), ((3, 28, 28), "group"), ((1, 3, 5), None), ((3, 70, 90), "none")])
+@pytest.mark.parametrize(
+    ("shape", "norm"), [((1, 8, 8), "batch"), ((3, 28, 28), "group"), ((1, 3, 5), None), ((3, 70, 90), "none")]
+)
 def test_every_network_fits_any_image_even_in_a_batch_of_one(name, shape, norm):
     network = build_network(name, shape, 7, norm)
     assert network(torch.randn(1, *shape)).shape == (1, 7)
-    assert norm is None or any(f"{norm}norm" == type(layer).__name__.lower() for layer in network.modules()) == (norm != "none")
+    assert norm is None or any(f"{norm}norm" == type(layer).__name__.lower() for layer in network.modules()) == (
+        norm != "none"
+    )
 
 
 @pytest.mark.parametrize(("name", "classes", "count"), [("lenet5", 10, 62_006), ("resnet18", 100, 11_220_132)])
@@ -32,4 +36,6 @@ def test_the_metrics_match_scikit_learn():
         abs=1e-5,
     )
     rows = (torch.rand(300, 3) < 0.3).long()
-    assert classification_metrics(logits + rows, rows, medical=True)["auc"] == pytest.approx(metrics.roc_auc_score(rows, logits + rows))
+    assert classification_metrics(logits + rows, rows, medical=True)["auc"] == pytest.approx(
+        metrics.roc_auc_score(rows, logits + rows)
+    )

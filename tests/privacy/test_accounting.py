@@ -34,10 +34,16 @@ def test_epsilon_lies_between_the_tight_value_and_the_reference_rdp(seed):
     rng = random.Random(seed)
     noise, steps = math.exp(rng.uniform(math.log(0.6), math.log(30))), round(10 ** rng.uniform(0, 3))
     rate = 1.0 if seed % 4 == 0 else 10 ** rng.uniform(-3, -0.3)
-    event = reference.SelfComposedDpEvent(reference.PoissonSampledDpEvent(rate, reference.GaussianDpEvent(noise)), steps)
+    event = reference.SelfComposedDpEvent(
+        reference.PoissonSampledDpEvent(rate, reference.GaussianDpEvent(noise)), steps
+    )
     pld = reference.pld.PLDAccountant(value_discretization_interval=1e-3 if noise < 2 else 1e-4)
     tight = exact(noise, steps) if rate == 1 else pld.compose(event).get_epsilon(DELTA)
-    assert tight <= epsilon_of([Gaussian(noise, rate, steps)], DELTA) <= 1.1 * reference.rdp.RdpAccountant().compose(event).get_epsilon(DELTA)
+    assert (
+        tight
+        <= epsilon_of([Gaussian(noise, rate, steps)], DELTA)
+        <= 1.1 * reference.rdp.RdpAccountant().compose(event).get_epsilon(DELTA)
+    )
 
 
 @pytest.mark.parametrize(
@@ -51,7 +57,10 @@ def test_the_thesiss_epsilon_beside_the_true_one(sigma, thesis, tight, rdp, tigh
     assert tight_for_batches <= epsilon_of([Gaussian(sigma / 2, 1, 150)], DELTA) <= 1.101 * tight_for_batches
 
 
-@pytest.mark.parametrize(("alpha", "rounds", "score", "tight", "rdp"), [(2, 10, 1.47, 10.9, 11.7), (10, 20, 1.32, 51.2, 53.9), (32, 20, 0.74, 124.6, 129.8)])
+@pytest.mark.parametrize(
+    ("alpha", "rounds", "score", "tight", "rdp"),
+    [(2, 10, 1.47, 10.9, 11.7), (10, 20, 1.32, 51.2, 53.9), (32, 20, 0.74, 124.6, 129.8)],
+)
 def test_rdp_fls_score_beside_the_true_epsilon(alpha, rounds, score, tight, rdp):
     sigma = first_sigma(1, alpha, DELTA)
     assert rounds * sigma == pytest.approx(score, abs=0.005)
@@ -97,7 +106,9 @@ def test_the_ledger_reports_the_largest_budget_and_enforces_a_preset_one():
 
 @pytest.mark.parametrize(("canaries", "most"), [(100, 3.5), (1000, 5.8), (10000, 7.8)])
 def test_the_most_that_canaries_can_prove(canaries, most):
-    assert epsilon_lower_bound(DELTA, canaries=canaries, guesses=canaries, correct=canaries) == pytest.approx(most, abs=0.06)
+    assert epsilon_lower_bound(DELTA, canaries=canaries, guesses=canaries, correct=canaries) == pytest.approx(
+        most, abs=0.06
+    )
 
 
 def test_without_delta_the_audit_is_randomized_response():

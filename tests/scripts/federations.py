@@ -6,18 +6,24 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import torch
-from helpers import classifier, digits, fit, weights
 from lightning.fabric import Fabric
 
 from fl_lightning import callbacks as c
+from helpers import classifier, digits, fit, weights
 
 CASES = {
     "quantized": lambda: ([c.DynamicQuantization(), c.Eavesdropper(gamma=0.7)], {"protocol": "flop", "rounds": 4}),
-    "batch norm": lambda: ([], {"module": classifier("cnn", norm="batch"), "data": digits(partition="dirichlet", train_samples=99)}),
+    "batch norm": lambda: (
+        [],
+        {"module": classifier("cnn", norm="batch"), "data": digits(partition="dirichlet", train_samples=99)},
+    ),
     "cohort of one": lambda: ([c.DynamicQuantization(), c.ImprintAttack(bins=64)], {"clients_per_round": 1}),
     "imprint": lambda: ([c.ImprintAttack(bins=64), c.SecureAggregation()], {}),
     "dp-sgd": lambda: ([c.DPSGD(target_epsilon=4), c.Shuffle(), c.CanaryAudit(canaries=50)], {"batch_size": 8}),
-    "poisson": lambda: ([c.ClientDP(noise_multiplier=0.1)], {"clients_per_round": 1, "sampling": "poisson", "rounds": 6}),
+    "poisson": lambda: (
+        [c.ClientDP(noise_multiplier=0.1)],
+        {"clients_per_round": 1, "sampling": "poisson", "rounds": 6},
+    ),
     "client canaries": lambda: ([c.AdaptiveRDP(clip=0.1), c.CanaryAudit(canaries=20)], {}),
     "stacks": lambda: ([c.GradientInversion(client=3, iterations=3)], {"data": digits(23, samples_per_client=9)}),
 }

@@ -1,4 +1,4 @@
-"""Starts or resumes the run in `run` twenty times, kills it at a random moment of its training, and counts the kills."""
+"""Starts or resumes the run in `run` twenty times, kills it at a random moment, and counts the kills."""
 
 import multiprocessing
 import random

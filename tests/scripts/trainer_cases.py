@@ -6,11 +6,11 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import torch
-from helpers import Plain, digits, weights
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, TensorDataset
 
 from fl_lightning import callbacks as c
+from helpers import Plain, digits, weights
 
 DATA = digits(1, samples_per_client=256)
 TRAIN, HELD_OUT = TensorDataset(*DATA.clients[0].whole()), TensorDataset(*DATA.test.whole())
@@ -51,7 +51,12 @@ def check_all(devices):
     assert (run(c.DPSGD(noise_multiplier=0, clip=1e6))[1] - plain).abs().max() < 1e-4
 
     def everything(**options):
-        callbacks = c.DPSGD(noise_multiplier=0.01, clip=10), c.DynamicQuantization(), c.Eavesdropper(), c.ImprintAttack(rounds=[4])
+        callbacks = (
+            c.DPSGD(noise_multiplier=0.01, clip=10),
+            c.DynamicQuantization(),
+            c.Eavesdropper(),
+            c.ImprintAttack(rounds=[4]),
+        )
         loader = c.DPSGD.poisson(DataLoader(TRAIN, batch_size=32 // devices))
         return run(c.TrainerBridge(seed=0), *callbacks, loader=loader, **options)
 

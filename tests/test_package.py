@@ -1,0 +1,134 @@
+import ast
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from helpers import ROOT, SMALL, python, summary
+
+PACKAGES = ("fl_lightning", "callbacks", "datamodules", "configs")
+
+
+def sources(folder):
+    return [path for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".yaml", ".html")]
+
+
+def test_the_wheel_holds_everything_under_one_name_and_runs_beside_a_users_callbacks():
+    for name in (*PACKAGES, "pyproject.toml", "README.md", "LICENSE"):
+        if (ROOT / name).is_dir():
+            shutil.copytree(
+                ROOT / name, Path("source", name), symlinks=True, ignore=shutil.ignore_patterns("*.so", "__pycache__")
+            )
+        else:
+            shutil.copy(ROOT / name, "source")
+    python("-m", "build", "--wheel", "--no-isolation", "--outdir", ".", "source")
+    with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
+        names = set(wheel.namelist())
+        wheel.extractall("site")
+    assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"fl_lightning"}
+    for package in PACKAGES:
+        prefix = "" if package == "fl_lightning" else "fl_lightning/"
+        assert {prefix + path.relative_to(ROOT).as_posix() for path in sources(package)} <= names
+
+    Path("project/callbacks").mkdir(parents=True)
+    Path("project/callbacks/__init__.py").write_text(
+        "import fl_lightning\n\n\nclass Mine(fl_lightning.FederatedCallback):\n"
+        "    def on_commit(self, commit):\n        commit.log('home', fl_lightning.__file__)\n"
+    )
+    arguments = "train", "--config", "quickstart", *SMALL, "callbacks.mine.class_path=callbacks.Mine", "output_dir=run"
+    python(
+        "-m", "fl_lightning", *arguments, cwd="project", env=os.environ | {"PYTHONPATH": str(Path("site").resolve())}
+    )
+    assert Path(summary("project/run")["mine/home"]).is_relative_to(Path("site").resolve())
+
+
+def test_importing_the_callbacks_brings_neither_wandb_nor_omegaconf():
+    code = "import sys, fl_lightning.callbacks;"
+    code += "print([m for m in ('wandb', 'omegaconf', 'fl_lightning.app') if m in sys.modules])"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_imports_run_one_way():
+    level = {"privacy": 0, "engine": 1, "leakage": 2, "models": 2, "callbacks": 3, "datamodules": 3, "app": 4}
+    for package, own in level.items():
+        for path in (ROOT / "fl_lightning" / package).resolve().rglob("*.py"):
+            imported = [
+                node.module for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.ImportFrom)
+            ]
+            others = {match[1] for name in imported if (match := re.match(r"fl_lightning\.(\w+)", name))} - {package}
+            assert all(level.get(other, -1) < own for other in others), path
+
+
+def test_the_plain_trainer_example(capsys):
+    runpy.run_path(ROOT / "examples/plain_trainer.py")
+    accuracy, epsilon = map(float, re.search(r"accuracy (\S+) at epsilon (\S+)", capsys.readouterr().out).groups())
+    assert accuracy > 0.7 and 7.9 < epsilon <= 8
+
+
+def test_the_site_folders_example(cli):
+    rng = np.random.default_rng(0)
+    for number in range(120):
+        folder = Path("tree", f"site {number % 3}", ["dark", "light"][number % 2])
+        folder.mkdir(parents=True, exist_ok=True)
+        pixels = rng.integers(0, 100, (12, 12), dtype=np.uint8)
+        pixels[:6] += 150 * np.uint8(number % 2)
+        Image.fromarray(pixels).save(folder / f"{number}.png")
+    shutil.copytree(ROOT / "examples", "examples")
+    status, output = cli(
+        "train", "--config", "examples/site_folders.yaml", "data.root=tree", "output_dir=run", "wandb.mode=disabled"
+    )
+    assert status == 0 and [summary("run")[f"site/site {n}/accuracy"] for n in range(3)] == [1, 1, 1], output
+
+
+def test_the_new_defence_example(cli):
+    path = ROOT / "examples/top_k.py"
+    options = f"callbacks.top_k.class_path={path}:TopK", "callbacks.quantization={}"
+    for share in (0.1, 1):
+        assert (
+            cli("train", *SMALL, *options, f"callbacks.top_k.init_args.share={share}", f"output_dir=run{share}")[0] == 0
+        )
+    assert (
+        summary("run0.1")["top_k/lost"] > 0 == summary("run1")["top_k/lost"] and len(path.read_text().splitlines()) < 40
+    )
+
+
+def test_your_own_data_module_takes_the_shipped_models_and_partitions(cli):
+    Path("own_data.py").write_text(
+        "import lightning, torch\nfrom torch.utils.data import DataLoader\n\n\n"
+        "class Blobs(lightning.LightningDataModule):\n"
+        "    def train_dataloader(self):\n"
+        "        return DataLoader([{'x': torch.randn(3) + 4 * torch.eye(3)[y], 'y': y} for y in [0, 1, 2] * 30])\n"
+        "    val_dataloader = train_dataloader\n"
+    )
+    options = "data.class_path=own_data.Blobs", "data.partition=dirichlet", "federation.rounds=12", "output_dir=run"
+    status, output = cli("train", *SMALL, *options)
+    assert status == 0 and summary("run")["global/accuracy"] > 0.9, output
+
+
+DOCS = [
+    path
+    for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
+    if "```python" in path.read_text(encoding="utf-8")
+]
+
+
+@pytest.mark.parametrize("path", DOCS, ids=lambda path: path.name)
+def test_the_code_in_the_docs_runs(path):
+    blocks = re.findall(r"```python\n(.*?)```", path.read_text(encoding="utf-8"), re.DOTALL)
+    Path("page.py").write_text("\n".join(blocks), encoding="utf-8")
+    assert "print" in "".join(blocks) and runpy.run_path("page.py", run_name="__main__")
+
+
+def test_the_docs_list_of_keys_is_the_schemas_and_their_links_lead_somewhere(cli):
+    assert cli("train", "--keys")[1] == (ROOT / "docs/keys.md").read_text(encoding="utf-8")
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
