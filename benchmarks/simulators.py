@@ -13,8 +13,8 @@ import sys
 import time
 from pathlib import Path
 
-ROUNDS = {"A": 20, "B": 60}
-TRIAL_ROUNDS = 6
+ROUNDS = {"A": 15, "B": 40}
+TRIAL_ROUNDS = 4
 """Rounds spent on finding a simulator's best layout."""
 
 

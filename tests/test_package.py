@@ -68,7 +68,7 @@ def test_imports_run_one_way():
 
 
 def test_the_plain_trainer_example(capsys):
-    runpy.run_path(ROOT / "examples/plain_trainer.py")
+    runpy.run_path(str(ROOT / "examples/plain_trainer.py"))
     accuracy, epsilon = map(float, re.search(r"accuracy (\S+) at epsilon (\S+)", capsys.readouterr().out).groups())
     assert accuracy > 0.7 and 7.9 < epsilon <= 8
 

@@ -45,7 +45,7 @@ class GradientInversion(ReconstructionAttack):
     client: int = setting(0, "The victim", at_least=0)
     rounds: list[int] | None = setting(None, "The rounds to attack; null: the victim's first", at_least=1)
     method: Literal["cosine", "dlg"] = setting("cosine", "Geiping et al.'s cosine loss, or DLG's squared distance")
-    iterations: int = setting(2000, "Optimization steps in each restart", at_least=1)
+    iterations: int = setting(3000, "Optimization steps in each restart", at_least=1)
     restarts: int = setting(2, "Random starts; the lowest gradient loss wins", at_least=1)
     total_variation: float = setting(0.01, "Weight of the cosine method's smoothness prior", at_least=0)
     max_images: int = setting(16, "The most images that it fits at once", at_least=1)

@@ -66,7 +66,7 @@ def match_cosine(
     """Adam on the cosine distance plus total variation. It ignores the update's length, and so any clip."""
     coefficients = start.clone().requires_grad_()
     direction = F.normalize(target.double(), dim=0, eps=1e-300).to(target)
-    optimizer = torch.optim.Adam([coefficients], lr=0.05, betas=(0.9, 0.99))
+    optimizer = torch.optim.Adam([coefficients], lr=0.1, betas=(0.9, 0.99))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, iterations)
     for _ in range(iterations):
         images = prior(coefficients)

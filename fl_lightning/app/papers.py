@@ -220,7 +220,7 @@ def _imprint() -> Iterator[Table]:
 
     single = [
         "callbacks.imprint=null",
-        "callbacks.gradient_inversion={}",
+        "callbacks.gradient_inversion.restarts=1",
         "data.samples_per_client=1",
         "client.steps=1",
     ]

@@ -10,7 +10,7 @@ from helpers import SCRIPTS, python
 def test_two_processes_give_the_weights_epsilons_and_scores_of_one():
     python(SCRIPTS / "federations.py", 2)
     (two, secure), (other, other_secure) = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
-    one = runpy.run_path(SCRIPTS / "federations.py")["run_all"](Fabric(accelerator="cpu", devices=1))
+    one = runpy.run_path(str(SCRIPTS / "federations.py"))["run_all"](Fabric(accelerator="cpu", devices=1))
     for name, (weights, metrics) in one.items():
         assert (weights - two[name][0]).abs().max() < 1e-6, name
         assert torch.equal(two[name][0], other[name][0]), name
