@@ -142,13 +142,16 @@ class Eavesdropper(FederatedCallback):
         accuracies = {s: scoring.evaluator.score(e, test)["accuracy"] for s, e in self.estimates.items()}
         by_strategy = {f"{strategy}/accuracy": accuracy for strategy, accuracy in accuracies.items()}
         best, held = max(accuracies.values()), accuracies.get("hold", 0.0)
-        # The warm start is a gift, so only what the wire adds counts: accuracy, or a far closer copy.
-        leaks = best > held + LEAK_MARGIN or min(scores.values()) < 1e-3 * scores.get("hold/error", 0)
-        return {"victim_accuracy": own["accuracy"], "accuracy": best, "leaks": int(leaks), **by_strategy, **scores}
+        # The warm start is a gift, so only what the wire adds counts: accuracy, or a copy that is twice as close.
+        leaks = best > held + LEAK_MARGIN or min(scores.values()) < scores.get("hold/error", 0) / 4
+        verdict = {} if scores.get("hold/error") == 0 else {"leaks": int(leaks)}
+        return {"victim_accuracy": own["accuracy"], "accuracy": best, **verdict, **by_strategy, **scores}
 
     def findings(self, metrics: Mapping[str, Any]) -> Iterable[Finding]:
         if not metrics:
             yield Finding("Eavesdropper", f"Not tested: the victim, client {self.client}, never took part.")
+        elif "accuracy" in metrics and "leaks" not in metrics:
+            yield Finding("Eavesdropper", f"Not tested: client {self.client} sent nothing after the warm start.")
         elif "accuracy" not in metrics:
             best = min(self.strategies, key=lambda strategy: metrics[f"{strategy}/error"])
             yield Finding("Eavesdropper", f"Came within a squared error of {metrics[f'{best}/error']:.3g} ({best}).")

@@ -47,7 +47,7 @@ class GradientInversion(ReconstructionAttack):
     method: Literal["cosine", "dlg"] = setting("cosine", "Geiping et al.'s cosine loss, or DLG's squared distance")
     iterations: int = setting(3000, "Optimization steps in each restart", at_least=1)
     restarts: int = setting(2, "Random starts; the lowest gradient loss wins", at_least=1)
-    total_variation: float = setting(0.01, "Weight of the cosine method's smoothness prior", at_least=0)
+    total_variation: float = setting(0.005, "Weight of the cosine method's smoothness priors", at_least=0)
     max_images: int = setting(16, "The most images that it fits at once", at_least=1)
 
     def on_federation_start(self, setup: Setup) -> None:

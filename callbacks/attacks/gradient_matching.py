@@ -1,6 +1,5 @@
 """Finds images whose gradient matches an observed one: DLG (Zhu et al. 2019) and Geiping et al. (2020)."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,6 +9,8 @@ from torch import Tensor
 
 SPECTRUM_WEIGHT = 0.6
 """0 would step in pixels, and 1 in fully whitened images."""
+HUE_PRIOR, BRIGHTNESS_PRIOR = 0.4, 0.04
+"""The weights of the spectrum's prior, as multiples of total variation's."""
 
 Gradient = Callable[[Tensor], Tensor]
 """The model's flat gradient for images in [0, 1], differentiable in the images."""
@@ -51,9 +52,19 @@ class ImagePrior:
         centred = public - self.mean
         by_channel = centred.transpose(0, 1).flatten(1)
         self.colours = torch.linalg.eigh(by_channel @ by_channel.T).eigenvectors
-        power = torch.fft.rfft2(torch.einsum("bchw,ck->bkhw", centred, self.colours)).abs().square().mean(0)
+        power = (
+            torch.fft.rfft2(torch.einsum("bchw,ck->bkhw", centred, self.colours), norm="ortho").abs().square().mean(0)
+        )
         gains = (power + 1e-12) ** (SPECTRUM_WEIGHT / 2)
         self.gains = gains / gains.square().mean().sqrt()
+        # The last eigenvector is brightness. The gradient pins the others, the hues, down far less.
+        strictness = torch.tensor([HUE_PRIOR] * (len(power) - 1) + [BRIGHTNESS_PRIOR]).to(power).view(-1, 1, 1)
+        self.penalties = strictness * self.gains.square() / (power + 1e-6)
+
+    def penalty(self, coefficients: Tensor) -> Tensor:
+        """How unlike the public images' spectrum this is: a weighted Mahalanobis distance."""
+        spectrum = torch.view_as_real(torch.fft.rfft2(coefficients, norm="ortho"))
+        return (spectrum.square().sum(-1) * self.penalties).mean()
 
     def __call__(self, coefficients: Tensor) -> Tensor:
         shaped = torch.fft.irfft2(torch.fft.rfft2(coefficients) * self.gains, s=coefficients.shape[2:])
@@ -72,9 +83,8 @@ def match_cosine(
         images = prior(coefficients)
         mismatch = 1 - F.normalize(gradient(images), dim=0) @ direction
         outside = (images - images.clamp(0, 1)).square().mean()
-        (coefficients.grad,) = torch.autograd.grad(
-            mismatch + smoothness * total_variation(images) + outside, coefficients
-        )
+        unnatural = total_variation(images) + prior.penalty(coefficients)
+        (coefficients.grad,) = torch.autograd.grad(mismatch + smoothness * unnatural + outside, coefficients)
         optimizer.step()
         schedule.step()
     return Fit(images.detach().clamp(0, 1), float(mismatch.detach()))

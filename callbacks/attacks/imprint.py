@@ -94,9 +94,8 @@ class ImprintAttack(ReconstructionAttack):
             try:
                 total = probe.replay(attacker.name, partial(_plant, attacker, weights))
             except DivergedError as error:
-                log.info(
-                    "%s: the %s setting broke its own replay, and is left out (%s).", self.key, attacker.name, error
-                )
+                log.warning("%s: the %s setting broke its own replay (%s).", self.key, attacker.name, error)
+                attempts.append(Attempt(attacker.name, {}))
                 continue
             candidates = self._read(attacker, total.injected, probe.server, probe.batchings)
             attempts.append(Attempt(attacker.name, candidates, replay=attacker.name))
@@ -133,6 +132,7 @@ class ImprintAttack(ReconstructionAttack):
 
     def on_score(self, scoring: Scoring) -> None:
         if attempts := scoring.notes.probed or scoring.notes.summed:
+            scoring.log("diverged", sum(not attempt.candidates for attempt in attempts))
             self._report(scoring, attempts)
 
 

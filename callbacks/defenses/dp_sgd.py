@@ -14,7 +14,9 @@ from torch.utils.data import DataLoader
 from fl_lightning.callbacks.defenses import sample_gradients
 from fl_lightning.callbacks.defenses.gaussian import GaussianDefense
 from fl_lightning.callbacks.defenses.guarantees import refuse_batch_norm, warn_of_large_delta
+from fl_lightning.engine.constants import Constants
 from fl_lightning.engine.contract import Capability, Contract, Stage
+from fl_lightning.engine.injection import Injected
 from fl_lightning.engine.layout import flatten
 from fl_lightning.engine.poisson_loader import PoissonLoader
 from fl_lightning.engine.sampling import Batching
@@ -110,16 +112,20 @@ class DPSGD(GaussianDefense):
         if any(isinstance(optimizer, LBFGS) for optimizer in trainer.optimizers):
             raise UserError(f"{self.key} cannot run with LBFGS, whose line search reads the loss without noise")
         for config in trainer.lr_scheduler_configs:
-            if config.reduce_on_plateau and not str(config.monitor).startswith("val"):
+            if config.reduce_on_plateau and "val" not in str(config.monitor):
                 raise UserError(
                     f"{self.key} cannot run with a scheduler that monitors '{config.monitor}', which has no noise;"
-                    " use a fixed schedule, or monitor a validation metric whose name starts with 'val'"
+                    " use a fixed schedule, or monitor a validation metric with 'val' in its name"
                 )
 
     def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        turn = turn_of(trainer)
+        if "constants" not in turn.scratch:
+            # A buffer that takes one record in would change the gradients of all the others.
+            host = pl_module.host if isinstance(pl_module, Injected) else pl_module
+            turn.scratch["constants"] = Constants(host, with_buffers=True)
         if self.clipping == "batch":
             return
-        turn = turn_of(trainer)
         if self.key not in turn.scratch:
             turn.scratch[self.key] = (
                 sample_gradients.SampleGradients(pl_module, trainer.precision_plugin.forward_context),
@@ -134,6 +140,7 @@ class DPSGD(GaussianDefense):
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: LightningModule, optimizer: Optimizer) -> None:
         turn = turn_of(trainer)
+        turn.scratch["constants"].check()
         record, size = turn.record(self), turn.batching.batch_size
         trained = [parameter for parameter in pl_module.parameters() if parameter.requires_grad]
         if self.clipping == "sample":

@@ -1,5 +1,6 @@
 """What DP-SGD and client-level DP share: a clip, and noise that is given or calibrated."""
 
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from fl_lightning.errors import SettingError, UserError
 from fl_lightning.privacy.accounting import calibrate
 from fl_lightning.privacy.ledger import Claim, Ledger, Statement
 from fl_lightning.settings import setting
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -57,7 +60,14 @@ class GaussianDefense(FederatedCallback):
         self._ledger.open(self.key, claim, void=obstacle or (None if self.sigma else "it adds no noise"))
 
     def _log(self, commit: Commit) -> None:
-        commit.log("epsilon", commit.ledger.epsilon(self.key))
+        epsilon = commit.ledger.epsilon(self.key)
+        if epsilon is not None and epsilon > (self.target_epsilon or epsilon):
+            log.warning(
+                "%s: epsilon is now %.4g, above target_epsilon: a resume repeated records or changed the batches.",
+                self.key,
+                epsilon,
+            )
+        commit.log("epsilon", epsilon)
         commit.log("noise_multiplier", self.sigma)
 
     def on_resume(self, setup: Setup) -> None:

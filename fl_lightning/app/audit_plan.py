@@ -11,6 +11,7 @@ from fl_lightning.app.config_files import merged
 from fl_lightning.app.schema import Config, values_of
 from fl_lightning.app.trials import Trial
 from fl_lightning.engine.composition import Composition
+from fl_lightning.engine.contract import Capability
 from fl_lightning.engine.federation import Federation
 from fl_lightning.engine.options import LocalWork
 from fl_lightning.errors import NotApplicableError, UserError
@@ -62,6 +63,8 @@ def plan(config: Config) -> list[SetUp]:
     for setup in [*setups, *_defaults(checker.has_batch_norm and config.model.class_path is None)]:
         conflicts = {key: checker.conflict({**setup.defences, key: section}) for key, section in attacks.items()}
         left_out = refused | {key: error for key, error in conflicts.items() if error}
+        if checker.hides_updates(setup.defences):
+            left_out["membership_update"] = NotApplicableError("the server sees no single update")
         applied = {key: section for key, section in attacks.items() if key not in left_out}
         variants = {setup.name: applied}
         if setup.audited:
@@ -114,6 +117,9 @@ class _Checker:
         except UserError as error:
             return error
         return None
+
+    def hides_updates(self, sections: Mapping[str, Any]) -> bool:
+        return bool(Composition(self._callbacks(sections)).removers(Capability.INDIVIDUAL_UPDATES))
 
     def conflict(self, sections: Mapping[str, Any]) -> UserError | None:
         try:

@@ -71,15 +71,13 @@ def guarantees(summary: Summary, *, against_server: bool = False) -> list[Mappin
 
 def cell(key: str, summary: Summary, failure: str | None, left_out: Mapping[str, UserError]) -> dict[str, Any]:
     adversary = ADVERSARIES[key]
-    if (refusal := left_out.get(adversary.callback)) is not None:
+    if (refusal := left_out.get(adversary.callback, left_out.get(key))) is not None:
         return {
             "verdict": DOES_NOT_APPLY if isinstance(refusal, NotApplicableError) else FAILED,
             "detail": str(refusal),
         }
     if failure:
         return {"verdict": FAILED, "detail": failure}
-    if key == "membership_update" and "gradient_inversion" in left_out and adversary.leaks not in summary:
-        return {"verdict": DOES_NOT_APPLY, "detail": "the server sees no single update"}
     if adversary.leaks not in summary:
         return {"verdict": FAILED, "detail": "the attack had nothing to score in this run"}
     amount = adversary.amount(summary)
@@ -87,9 +85,13 @@ def cell(key: str, summary: Summary, failure: str | None, left_out: Mapping[str,
     # A copy of a model that was trained privately tells the eavesdropper no more than the guarantee allows.
     if summary[adversary.leaks] and not (key == "eavesdropper" and covering):
         return {"verdict": LEAKS, "detail": amount}
+    if not covering and summary.get(f"{adversary.callback}/diverged"):
+        return {"verdict": FAILED, "detail": f"some of the attack's settings diverged; the others: {amount}"}
     if covering:
         bound = f"epsilon {covering[0]['epsilon']:.3g} for a {covering[0]['unit']}"
-        return {"verdict": PROVEN, "detail": f"{bound}; {amount}", "statement": covering[0]["sentence"]}
+        copied = bool(summary[adversary.leaks])
+        detail = f"{bound}; {'it gets the model, which this covers: ' * copied}{amount}"
+        return {"verdict": PROVEN, "detail": detail, "statement": covering[0]["sentence"], "model_copied": copied}
     return {"verdict": NOT_BROKEN, "detail": amount}
 
 
@@ -156,9 +158,11 @@ _OPERATORS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": opera
 def parse_condition(text: str) -> Callable[[Mapping[str, Any]], bool]:
     """A `--fail-if` condition on one set-up. Whatever could not be measured meets it."""
     word, _, column = text.partition(":")
-    if word == "leaks" and column in ("", *COLUMNS):
-        return lambda row: any(
-            each["verdict"] in (LEAKS, FAILED) for key, each in row["cells"].items() if column in ("", key)
+    if word == "leaks" and not column:
+        return lambda row: any(each["verdict"] in (LEAKS, FAILED) for each in row["cells"].values())
+    if word == "leaks" and column in COLUMNS:
+        return lambda row: (
+            (each := row["cells"][column])["verdict"] in (LEAKS, FAILED) or each.get("model_copied", False)
         )
     if text == "unproven":
         return lambda row: not guarantees(row)

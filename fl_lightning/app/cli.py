@@ -1,6 +1,7 @@
 """The `fl-lightning` command. Each subcommand is imported only when it runs, so that `--help` is quick."""
 
 import argparse
+import io
 import json
 import logging
 import signal
@@ -188,6 +189,8 @@ class _Notices(logging.Handler):
 def _set_up_notices() -> None:
     from fl_lightning.app.train import is_first_process
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("fl_lightning")
     logger.handlers, logger.propagate = [_Notices()], False
     logger.setLevel(logging.INFO if is_first_process() else logging.ERROR)

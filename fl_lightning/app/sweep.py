@@ -19,7 +19,7 @@ def sweep(file: str, overrides: Sequence[str], *, count: int | None, jobs: int |
     values = sweep_space.trial_values(definition, count)
     configs, fixed = sweep_space.base_arguments(definition.get("command") or ())
     base = merged(load_layers(configs, [*fixed, *overrides]))
-    root = study_path(f"sweep-{Path(file).stem}", base.pop("output_dir", None), [definition, base])
+    root = study_path(f"sweep-{Path(file).stem}", base.pop("output_dir", None), base, definition)
     swept = {f"trial-{number:03}": each for number, each in enumerate(values, 1)}
 
     trials, results = [], {}

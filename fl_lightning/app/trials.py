@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from fl_lightning.app.config_files import merged, read_yaml, to_yaml
+from fl_lightning.app.inputs import inputs_digest
 from fl_lightning.app.run_folder import LOCK, RunFolder, locked
 from fl_lightning.app.schema import Config
 from fl_lightning.app.train import CHANGEABLE_ON_RESUME, changed_keys
@@ -41,8 +42,9 @@ class Result:
     """Why there is no result. A failed trial has no summary, so it can never pass for protection."""
 
 
-def study_path(kind: str, output_dir: str | None, identity: Any) -> Path:
+def study_path(kind: str, output_dir: str | None, config: Mapping[str, Any], more: Any = None) -> Path:
     """The default depends on what is asked, so the same command finds its folder again."""
+    identity = [config, inputs_digest(config), more]
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()[:6]
     return Path(output_dir).expanduser() if output_dir else Path("runs") / f"{kind}-{digest}"
 
@@ -70,6 +72,9 @@ def finished_result(trial: Trial, root: Path) -> Result | None:
     for key in changed_keys(Config.from_dict(merged([read_yaml(folder.config)])), wanted):
         if key == "federation.rounds" or not key.startswith((*INCIDENTAL, *by_site)):
             raise UserError(f"{folder.path} was run with another {key}; choose another output_dir")
+    stamp = root / f"{trial.name}.inputs"
+    if (stamp.read_text() if stamp.exists() else "") != inputs_digest(trial.config):
+        raise UserError(f"your data or code has changed since {folder.path} was run; choose another output_dir")
     summary = folder.read_summary() if folder.summary.exists() else {}
     if not summary.get("finished"):
         return None
@@ -149,6 +154,8 @@ def _work(trial: Trial, root: Path, threads: int, environment: dict[str, str]) -
     placement = ["fabric.devices=1", "fabric.num_nodes=1", f"fabric.threads={threads}", f"wandb.group={root.name}"]
     if folder.config.exists():
         sys.exit(main(["train", "--resume", str(folder.path), *placement]))
+    if digest := inputs_digest(trial.config):
+        write_file(root / f"{trial.name}.inputs", digest.encode())
     write_file(config, to_yaml(trial.config).encode())
     try:
         sys.exit(main(["train", "--config", str(config), f"output_dir={folder.path}", *placement]))

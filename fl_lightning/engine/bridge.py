@@ -120,7 +120,10 @@ class TrainerBridge(Settings, Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         steps = trainer.global_step - self._round_began
-        stops = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        # Before min_epochs, Lightning trains on although should_stop is set.
+        stops = (
+            trainer.should_stop and trainer.fit_loop._can_stop_early
+        ) or 0 <= trainer.max_steps <= trainer.global_step
         if trainer.is_last_batch or (stops and steps) or steps == self.every_n_steps or self._ends_epoch(trainer):
             self._end_round(trainer)
 

@@ -3,11 +3,20 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from fl_lightning.engine.data import MIN_PUBLIC, DatasetSamples, Federable, FederatedData, Samples, public_size
 from fl_lightning.engine.streams import Streams
@@ -82,9 +91,16 @@ def samples_of(source: Any) -> Samples:
         raise UserError(f"{type(dataset).__name__} has no length and no index; clients need a map-style dataset")
     if not isinstance(source, DataLoader):
         return DatasetSamples(dataset, torch.arange(len(dataset)))
-    # A subset sampler is the usual way to split one dataset into training and validation loaders.
-    chosen = source.sampler.indices if isinstance(source.sampler, SubsetRandomSampler) else range(len(dataset))
-    return DatasetSamples(dataset, torch.as_tensor(list(chosen)), source.collate_fn)
+    sampler: Any = source.sampler
+    # A sampler over some indices is a usual way to split one dataset into training and validation loaders.
+    chosen = sampler.indices if isinstance(sampler, SubsetRandomSampler) else sampler
+    if isinstance(sampler, SequentialSampler | RandomSampler | DistributedSampler):
+        chosen = range(len(dataset))
+    elif isinstance(sampler, WeightedRandomSampler):
+        chosen = torch.where(sampler.weights > 0)[0]
+    if not isinstance(chosen, Sequence | Tensor | np.ndarray):
+        raise UserError(f"cannot tell which records {type(sampler).__name__} uses; pass a loader over a Subset of them")
+    return DatasetSamples(dataset, torch.as_tensor(chosen, dtype=torch.long).unique(), source.collate_fn)
 
 
 def check_enough(samples: int, clients: int) -> None:

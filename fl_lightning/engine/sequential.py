@@ -13,6 +13,8 @@ from torch import Tensor
 
 from fl_lightning.engine.batches import placed
 from fl_lightning.engine.composition import Composition
+from fl_lightning.engine.constants import Constants
+from fl_lightning.engine.contract import Capability
 from fl_lightning.engine.injection import Injected
 from fl_lightning.engine.layout import FlatModel, flatten
 from fl_lightning.engine.optimizers import configured_optimizer
@@ -56,6 +58,7 @@ class SequentialTrainer:
         self.model = model
         self.module = module
         self.precision = precision
+        self.constants: Constants | None = None
 
     def groups(self, cohort: Sequence[int]) -> list[list[int]]:
         return [[client] for client in cohort]
@@ -66,7 +69,11 @@ class SequentialTrainer:
             self.model.load(turn.delivery.weights)
             front = turn.delivery.front
             module = self.module if front is None else Injected(front, self.module)
+            if self.constants is None and callbacks.needs(Capability.NO_BUFFERS):
+                self.constants = Constants(self.module)
             _Fit(self, module, turn, callbacks).run()
+            if self.constants is not None:
+                self.constants.check()
             injected = [each for each in front.parameters() if each.requires_grad] if front is not None else []
             turn.trained = flatten([*injected, self.model.read()]) if injected else self.model.read()
 

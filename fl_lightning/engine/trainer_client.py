@@ -8,18 +8,17 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from fl_lightning.engine import commit
 from fl_lightning.engine.batches import size_of
 from fl_lightning.engine.callback import FederatedCallback
 from fl_lightning.engine.composition import Composition
+from fl_lightning.engine.constants import Constants
 from fl_lightning.engine.contract import Capability
 from fl_lightning.engine.data import FederatedData
 from fl_lightning.engine.evaluation import Evaluator
 from fl_lightning.engine.layout import FlatModel
 from fl_lightning.engine.options import LocalWork
-from fl_lightning.engine.preparation import PRECISIONS
 from fl_lightning.engine.processes import Processes, on_cpu
 from fl_lightning.engine.reporting import Metrics, RoundReport
 from fl_lightning.engine.rounds import RoundRunner
@@ -27,6 +26,7 @@ from fl_lightning.engine.sampling import Batching, Cohorts
 from fl_lightning.engine.sequential import SequentialTrainer
 from fl_lightning.engine.setup import Setup
 from fl_lightning.engine.streams import Streams
+from fl_lightning.engine.trainer_checks import check_trainer
 from fl_lightning.engine.trainer_data import BatchSamples, batching_of, held_out
 from fl_lightning.engine.views import Turn
 from fl_lightning.errors import UserError
@@ -52,11 +52,12 @@ class TrainerClient:
     ) -> None:
         self.callbacks, self.module, self.ranks = Composition(callbacks), module, Processes(trainer)
         self.every_n_steps = every_n_steps
-        _check(trainer, module, self.callbacks)
+        check_trainer(trainer, module, self.callbacks)
         self.withholds_buffers = self.callbacks.needs(Capability.NO_BUFFERS)
         self.live = FlatModel(module, with_buffers=not self.withholds_buffers)
         self.attacked = any(callback.contract.attack for callback in self.callbacks)
         self.writes_back = any(not c.contract.attack for hook in CHANGING_HOOKS for c in self.callbacks.having(hook))
+        self.constants = Constants(module) if self.withholds_buffers and self.writes_back else None
         # Attacks load other weights and train, so they get a copy. Their examples have passed the transfer hooks.
         spare = copy.deepcopy(module) if self.attacked else module
         if self.attacked:
@@ -112,6 +113,8 @@ class TrainerClient:
         server, layout = turn.delivery.server, self.live.layout
         if self.writes_back and FlatModel(self.module).layout.parameters != layout.parameters:
             raise UserError("parameters were frozen or unfrozen during training, and would bypass the defences")
+        if self.constants is not None:
+            self.constants.check()
         turn.trained = self.live.read()
         result = self.runner.run_round(server, [turn])
         weights = turn.trained
@@ -156,24 +159,3 @@ def _planned_rounds(trainer: Trainer, batching: Batching) -> int | None:
     per_epoch = round(batching.steps / batching.passes)
     epochs, rest = divmod(int(steps), per_epoch)
     return epochs * math.ceil(per_epoch / batching.steps) + math.ceil(rest / batching.steps)
-
-
-def _check(trainer: Trainer, module: LightningModule, callbacks: Composition) -> None:
-    for callback in callbacks:
-        if Capability.SEVERAL_CLIENTS in callback.contract.needs:
-            raise UserError(f"{callback.key} has no meaning for a stock Trainer's single client; use Federation")
-    if (
-        not isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy)
-        or "DeepSpeed" in type(trainer.strategy).__name__
-    ):
-        raise UserError(f"{type(trainer.strategy).__name__} is not supported: each process must hold the whole model")
-    if trainer.precision not in PRECISIONS:
-        raise UserError(f"precision {trainer.precision} is not supported; choose from: {', '.join(PRECISIONS)}")
-    trains_itself = callbacks.needs(Capability.GRADIENTS) or callbacks.having("on_probe")
-    if trains_itself and (not module.automatic_optimization or len(trainer.optimizers) != 1):
-        raise UserError(
-            f"{type(module).__name__} uses manual optimization or several optimizers, which is not supported"
-        )
-    varies = any(type(each).__name__ == "GradientAccumulationScheduler" for each in trainer.callbacks)  # type: ignore[attr-defined]
-    if varies and callbacks.needs(Capability.GRADIENTS):
-        raise UserError("DP-SGD needs a fixed accumulate_grad_batches; remove the GradientAccumulationScheduler")

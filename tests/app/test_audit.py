@@ -153,3 +153,10 @@ def test_every_row_of_every_reproduction_is_a_valid_config():
         for row in (row for table in tables for row in table.rows):
             config = Config.from_dict(_trials(row, {})[0].config).as_dict()
             assert seen.setdefault(row.name, config) == config
+
+
+def test_an_attack_that_diverged_or_scored_nothing_is_failed_not_unbroken():
+    summary = dict.fromkeys(("worst/leaks", "worst/recovered", "worst/reidentified", "reidentified_floor"), 0)
+    summary = {f"imprint/{name}": value for name, value in (summary | {"diverged": 1}).items()}
+    for key in ("imprint", "membership_update", "eavesdropper"):
+        assert audit_verdicts.cell(key, summary, None, {})["verdict"] == "failed"

@@ -166,3 +166,13 @@ def test_the_real_wandb_agent_completes_two_trials_against_a_mock():
         assert (config["callbacks"]["quantization"]["bits"], config["federation"]["protocol"]) == (bits, "flip")
         assert wandb_history(folder)[-1]["eavesdropper/accuracy"] == summary(folder)["eavesdropper/accuracy"]
         assert list(folder.glob(f"wandb/offline-run-*-trial{number}"))
+
+
+def test_a_trial_is_not_reused_after_the_users_code_changed(cli):
+    Path("own_defence.py").write_text((ROOT / "examples/top_k.py").read_text())
+    write({"seed": {"values": [0]}})
+    command = "sweep", "sweep.yaml", *SMALL, "callbacks.top.class_path=own_defence.TopK", "output_dir=sweep"
+    assert cli(*command)[0] == 0 and "1 of them done" in cli(*command)[1]
+    Path("own_defence.py").write_text(Path("own_defence.py").read_text().replace("0.1", "0.9"))
+    status, output = cli(*command)
+    assert status == 2 and "has changed since" in output

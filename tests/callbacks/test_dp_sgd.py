@@ -224,6 +224,10 @@ def test_no_buffer_carries_data_past_the_noise(callback):
             self.last = batch[0][0].flatten()
             return super().training_step(batch, batch_idx)
 
+    if isinstance(callback, DPSGD):
+        with pytest.raises(UserError, match="last changed during training"):
+            fit(callback, module=Remembering())
+        return
     spy = Spy()
     module, _ = fit(callback, spy, module=Remembering(), data=digits(2, samples_per_client=3), rounds=1)
     assert not module.last.any() and not spy.rounds[0].tapped[0].buffers.numel()
@@ -251,3 +255,15 @@ def test_secure_noise_does_not_repeat_and_has_the_same_size():
         fit(DPSGD(noise_multiplier=100), spy, secure_noise=True, rounds=1)
     first, second = (spy.rounds[0].tapped[0].values for spy in spies)
     assert float((first - second).std()) == pytest.approx(0.1 * 100 / 32 * 2**0.5, rel=0.02)
+
+
+@pytest.mark.parametrize("callback", PRIVATE)
+def test_a_frozen_parameter_that_is_written_by_hand_is_refused(callback):
+    class Averaging(Plain):
+        def on_train_batch_end(self, *_):
+            self.teacher.data += self.net[3].bias.data
+
+    module = Averaging()
+    module.teacher = nn.Parameter(torch.zeros(10), requires_grad=False)
+    with pytest.raises(UserError, match="teacher changed during training"):
+        fit(callback, module=module)

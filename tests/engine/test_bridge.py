@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 import wandb
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.demos.boring_classes import BoringModel, RandomDataset
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
-from torch.utils.data import DataLoader, Subset, WeightedRandomSampler
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, WeightedRandomSampler
 
 from fl_lightning import callbacks as c
 from fl_lightning.errors import UserError
@@ -173,3 +173,23 @@ def test_metrics_and_pictures_reach_each_logger():
     assert Path("csv/version_0/media/imprint_client_0_round_1.png").exists()
     logged = {name for row in wandb_history(".") for name in row}
     assert "imprint/recovered" in logged and any(name.startswith("imprint/client_0") for name in logged)
+
+
+def test_callbacks_that_would_go_round_the_noise_are_refused():
+    with pytest.raises(UserError, match="monitors 'train_loss'"):
+        train(c.DPSGD(noise_multiplier=1), EarlyStopping("train_loss"))
+    with pytest.raises(UserError, match="weight averaging"):
+        train(c.ClientDP(noise_multiplier=1), StochasticWeightAveraging(0.1))
+
+
+def test_an_early_stop_before_min_epochs_adds_no_rounds():
+    stopping = EarlyStopping("val_accuracy", patience=1, min_delta=1, mode="max")
+    trainer, _ = train(c.DynamicQuantization(), stopping, epochs=9, min_epochs=4)
+    assert len(trainer.callbacks[0].history) == 4
+
+
+def test_poisson_batches_keep_to_the_samplers_records_and_count_each_once():
+    for sampler in (SubsetRandomSampler([5, 5, 7]), [7, 5]):
+        assert c.DPSGD.poisson(DataLoader(TRAIN, sampler=sampler)).samples.indices.tolist() == [5, 7]
+    with pytest.raises(UserError, match="cannot tell which records"):
+        c.DPSGD.poisson(DataLoader(TRAIN, sampler=iter([1])))

@@ -5,11 +5,13 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+import pytest
 import torch
 from lightning.pytorch import Trainer
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from fl_lightning import callbacks as c
+from fl_lightning.errors import UserError
 from helpers import Plain, digits, weights
 
 DATA = digits(1, samples_per_client=256)
@@ -75,3 +77,6 @@ def check_all(devices):
 
 if __name__ == "__main__":
     print("EPSILON", check_all(devices=2))
+    own_split = Subset(TRAIN, range(torch.distributed.get_rank(), 200))
+    with pytest.raises(UserError, match="split the training data differently"):
+        train(c.DPSGD(noise_multiplier=1), loader=DataLoader(own_split, 16), devices=2)
