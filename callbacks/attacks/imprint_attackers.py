@@ -64,8 +64,10 @@ class Designer:
             attackers.append(self._tuned("tuned", *self._unclipped, steering))
         batch, gain = self.batching.batch_size, self._response.gain
         if "range" in self.announced:
-            # A white pixel moves its weight by most of the quantizer's range.
-            attackers.append(self._tuned("fitted", 1e7, 0.9 * self.announced["range"] * batch / (gain * 1e7), steering))
+            # A white pixel moves its weight by this share of the range. Gradients that grow in later steps need room.
+            for name, share in (("fitted", 0.9), ("half_fitted", 0.55)):
+                push = share * self.announced["range"] * batch / (gain * 1e7)
+                attackers.append(self._tuned(name, 1e7, push, steering))
         if self.announced.get("gradient_noise") and self.batching.batch_size < self.batching.records:
             # Later batches need their bins in place, so the round's noise may move them by a tenth of a width.
             length = math.sqrt(11 * self._bins.constants)

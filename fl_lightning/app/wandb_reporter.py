@@ -67,7 +67,8 @@ def start_run(section: WandbSection, folder: Path, config: Mapping[str, Any]) ->
             id_file.parent.mkdir(exist_ok=True)
             id_file.write_text(run_id)
             return wandb.init(
-                id=run_id,
+                # W&B's service still holds the id of the attempt that failed.
+                id=run_id if attempt == mode else secrets.token_hex(4),
                 dir=folder.resolve(),
                 mode=attempt,
                 project=section.project,

@@ -4,9 +4,11 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score, roc_curve
 
+from fl_lightning import FederatedData
 from fl_lightning import callbacks as c
 from fl_lightning.callbacks.attacks.membership import rate_attack
 from fl_lightning.callbacks.defenses import sample_gradients, update_clipping
+from fl_lightning.engine.data import ArraySamples
 from fl_lightning.engine.streams import Stream
 from fl_lightning.errors import UserError
 from helpers import classifier, digits, fit
@@ -76,8 +78,15 @@ def membership(*defences, **options):
     return fit(*defences, c.MembershipInference(), module=classifier(optimizer="adam", lr=0.01), **options)[1].metrics
 
 
+def with_noise(images, labels):
+    """Plain digits are so easy that even a model that has learnt them by heart does well on others."""
+    return images + torch.randn_like(images), labels
+
+
 def test_an_overfitted_model_gives_its_members_away():
-    metrics = membership()
+    data = digits(2, samples_per_client=60)
+    noisy = [ArraySamples.of(*with_noise(*samples.whole())) for samples in (*data.clients, data.test, data.public)]
+    metrics = membership(data=FederatedData(clients=noisy[:2], test=noisy[2], public=noisy[3]))
     assert (
         metrics["membership/global/auc"] > 0.7
         and metrics["membership/update/auc"] > 0.7

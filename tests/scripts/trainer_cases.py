@@ -8,6 +8,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import pytest
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from fl_lightning import callbacks as c
@@ -52,19 +53,20 @@ def check_all(devices):
     assert run(c.TrainerBridge(seed=0), c.DPSGD(noise_multiplier=1000))[0].callback_metrics["val_accuracy"] < 0.25
     assert (run(c.DPSGD(noise_multiplier=0, clip=1e6))[1] - plain).abs().max() < 1e-4
 
-    def everything(**options):
+    def everything(*more, **options):
         callbacks = (
             c.DPSGD(noise_multiplier=0.01, clip=10),
             c.DynamicQuantization(),
             c.Eavesdropper(),
             c.ImprintAttack(rounds=[4]),
+            *more,
         )
         loader = c.DPSGD.poisson(DataLoader(TRAIN, batch_size=32 // devices))
         return run(c.TrainerBridge(seed=0), *callbacks, loader=loader, **options)
 
-    whole, expected = everything(epochs=4)
-    everything(epochs=2)[0].save_checkpoint("half.ckpt")
-    resumed, found = everything(epochs=4, resume="half.ckpt")
+    halfway = ModelCheckpoint(".", "after-{epoch}", save_top_k=-1, save_on_train_epoch_end=True)
+    whole, expected = everything(halfway, epochs=4, enable_checkpointing=True)
+    resumed, found = everything(epochs=4, resume="after-epoch=1.ckpt")
     assert torch.equal(found, expected)
     assert resumed.callbacks[0].history == whole.callbacks[0].history
     assert resumed.callback_metrics["imprint/leaks"] == 1 and resumed.callback_metrics["val_accuracy"] > 0.5
