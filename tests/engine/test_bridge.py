@@ -166,7 +166,7 @@ def test_without_validation_data_the_attack_says_what_it_used(caplog):
 
 
 def test_metrics_and_pictures_reach_each_logger():
-    loggers = [CSVLogger("csv", version=0, name=""), WandbLogger(save_dir=".", mode="offline")]
+    loggers = [CSVLogger("csv", version=0, name=""), WandbLogger(save_dir=Path.cwd(), mode="offline")]
     train(c.DynamicQuantization(), c.ImprintAttack(), logger=loggers, epochs=2)
     wandb.finish()
     assert [row["quantization/beta"] for row in rows("csv/version_0") if row["round"]] == ["0.9", "0.81"]
