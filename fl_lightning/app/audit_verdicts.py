@@ -120,7 +120,9 @@ def cost(summary: Summary, undefended: Summary) -> str:
         return f"loss {summary['global/loss']:.4g}; {sent}" if "global/loss" in summary else sent
     accuracy, before = summary["global/accuracy"], undefended.get("global/accuracy")
     change = f" ({100 * (accuracy - before):+.1f} points)" if before is not None and summary is not undefended else ""
-    return f"{accuracy:.1%} accurate{change}; {sent}"
+    # On unequal classes, plain accuracy flatters a model that noise has left with one answer.
+    balanced = f", balanced {summary['global/balanced_accuracy']:.1%}" if "global/balanced_accuracy" in summary else ""
+    return f"{accuracy:.1%} accurate{change}{balanced}; {sent}"
 
 
 def verdict(rows: Sequence[Mapping[str, Any]]) -> tuple[list[str], str | None]:

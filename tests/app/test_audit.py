@@ -160,3 +160,9 @@ def test_an_attack_that_diverged_or_scored_nothing_is_failed_not_unbroken():
     summary = {f"imprint/{name}": value for name, value in (summary | {"diverged": 1}).items()}
     for key in ("imprint", "membership_update", "eavesdropper"):
         assert audit_verdicts.cell(key, summary, None, {})["verdict"] == "failed"
+
+
+def test_the_cost_shows_balanced_accuracy_where_a_run_has_it():
+    one_answer = {"comm/uplink_bytes": 1000, "global/accuracy": 0.625, "global/balanced_accuracy": 0.5}
+    cost = audit_verdicts.cost(one_answer, {"global/accuracy": 0.875})
+    assert cost == "62.5% accurate (-25.0 points), balanced 50.0%; 1.0 kB sent"
