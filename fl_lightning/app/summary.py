@@ -37,7 +37,7 @@ def _findings(outcome: Outcome, metrics: dict[str, Any]) -> list[Finding]:
     if not outcome.privacy:
         found.append(Finding("Privacy", "No guarantee: none of this run's defences gives differential privacy."))
     up, down = (decimal(metrics[f"comm/{link}_bytes"]) for link in ("uplink", "downlink"))
-    speed = f"{metrics['time/round_seconds']:.2g} s a round ({outcome.engine} engine)"
+    speed = f"{metrics['time/round_seconds']:.2f} s a round ({outcome.engine} engine)"
     return [*found, Finding("Cost", f"{up} sent by the clients and {down} by the server; {speed}.")]
 
 
