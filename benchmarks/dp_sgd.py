@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from fl_lightning import FederatedData, Federation
 from fl_lightning.callbacks import DPSGD
-from fl_lightning.engine.data import ArraySamples
+from fl_lightning.engine.data.samples import ArraySamples
 from fl_lightning.models import Classifier, build_network
 
 BATCH, STEPS, REPEATS = 128, 8, 7

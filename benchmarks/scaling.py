@@ -15,7 +15,7 @@ from lightning.fabric import Fabric
 from fl_lightning import Federation
 from fl_lightning.callbacks import ClientDP, DynamicQuantization, Eavesdropper
 from fl_lightning.datamodules import NpzDataModule
-from fl_lightning.engine.reporting import Reporter
+from fl_lightning.engine.api.reporting import Reporter
 from fl_lightning.models import Classifier, build_network
 
 SMALL = {"batch_size": 5, "samples": 5}

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fl_lightning.datamodules.corpus import Corpus, Split, check_size
-from fl_lightning.engine.data import scaled
+from fl_lightning.engine.data.samples import scaled
 from fl_lightning.errors import UserError
 
 SPLITS = {"train": ("train", "training", ""), "validation": ("val", "valid", "validation"), "test": ("test",)}

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.datamodules.partition import partition, trim
-from fl_lightning.engine.batches import inputs_of, labels_of
-from fl_lightning.engine.data import FederatedData, Samples, Task
-from fl_lightning.engine.loaders import from_loaders
-from fl_lightning.engine.streams import Streams
+from fl_lightning.engine.api.streams import Streams
+from fl_lightning.engine.data.batches import inputs_of, labels_of
+from fl_lightning.engine.data.loaders import from_loaders
+from fl_lightning.engine.data.samples import FederatedData, Samples, Task
 from fl_lightning.errors import UserError
 
 

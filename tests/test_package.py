@@ -18,7 +18,7 @@ PACKAGES = ("fl_lightning", "callbacks", "datamodules", "configs")
 
 
 def sources(folder):
-    return [path for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".yaml", ".html")]
+    return [path for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".pyi", ".yaml", ".html")]
 
 
 def test_the_wheel_holds_everything_under_one_name_and_runs_beside_a_users_callbacks():

@@ -10,13 +10,13 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from fl_lightning.engine.callback import FederatedCallback
-from fl_lightning.engine.contract import Capability, Contract, Stage
-from fl_lightning.engine.messages import Message, Sum
-from fl_lightning.engine.reporting import Finding
-from fl_lightning.engine.setup import Setup
-from fl_lightning.engine.streams import Streams
-from fl_lightning.engine.views import Commit, Delivery, Server, turn_of
+from fl_lightning.engine.api.callback import FederatedCallback
+from fl_lightning.engine.api.contract import Capability, Contract, Stage
+from fl_lightning.engine.api.messages import Message, Sum
+from fl_lightning.engine.api.reporting import Finding
+from fl_lightning.engine.api.setup import Setup
+from fl_lightning.engine.api.streams import Streams
+from fl_lightning.engine.api.views import Commit, Delivery, Server, turn_of
 from fl_lightning.errors import SettingError, UserError
 from fl_lightning.privacy.auditing import epsilon_lower_bound
 from fl_lightning.settings import setting

@@ -9,14 +9,14 @@ import torch
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
-from fl_lightning.engine.callback import FederatedCallback
-from fl_lightning.engine.contract import Contract, Stage
-from fl_lightning.engine.data import MIN_PUBLIC
-from fl_lightning.engine.messages import Message
-from fl_lightning.engine.reporting import Finding
-from fl_lightning.engine.scoring import Scoring
-from fl_lightning.engine.setup import Setup
-from fl_lightning.engine.views import Commit, Tap, Turn
+from fl_lightning.engine.api.callback import FederatedCallback
+from fl_lightning.engine.api.contract import Contract, Stage
+from fl_lightning.engine.api.messages import Message
+from fl_lightning.engine.api.reporting import Finding
+from fl_lightning.engine.api.scoring import Scoring
+from fl_lightning.engine.api.setup import Setup
+from fl_lightning.engine.api.views import Commit, Tap, Turn
+from fl_lightning.engine.data.samples import MIN_PUBLIC
 from fl_lightning.errors import SettingError
 from fl_lightning.settings import setting
 

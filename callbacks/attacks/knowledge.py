@@ -7,8 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from fl_lightning.engine.batches import inputs_of
-from fl_lightning.engine.data import ArraySamples, Samples
+from fl_lightning.engine.data.batches import inputs_of
+from fl_lightning.engine.data.samples import ArraySamples, Samples
 from fl_lightning.errors import NotApplicableError
 
 

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from fl_lightning import leakage
 from fl_lightning.callbacks.attacks.knowledge import PixelRange, require_images
-from fl_lightning.engine.batches import labels_of
-from fl_lightning.engine.callback import FederatedCallback
-from fl_lightning.engine.data import ArraySamples, Samples
-from fl_lightning.engine.reporting import Finding, Table
-from fl_lightning.engine.scoring import Scoring
-from fl_lightning.engine.setup import Setup
+from fl_lightning.engine.api.callback import FederatedCallback
+from fl_lightning.engine.api.reporting import Finding, Table
+from fl_lightning.engine.api.scoring import Scoring
+from fl_lightning.engine.api.setup import Setup
+from fl_lightning.engine.data.batches import labels_of
+from fl_lightning.engine.data.samples import ArraySamples, Samples
 from fl_lightning.leakage.matching import DECOYS
 from fl_lightning.leakage.scores import blind_reconstructions
 from fl_lightning.settings import setting

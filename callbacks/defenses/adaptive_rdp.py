@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from fl_lightning.callbacks.defenses import guarantees, update_clipping
-from fl_lightning.engine.callback import FederatedCallback
-from fl_lightning.engine.messages import Message, Sum
-from fl_lightning.engine.reporting import Finding
-from fl_lightning.engine.setup import Setup
-from fl_lightning.engine.views import Commit, Server, Turn
+from fl_lightning.engine.api.callback import FederatedCallback
+from fl_lightning.engine.api.messages import Message, Sum
+from fl_lightning.engine.api.reporting import Finding
+from fl_lightning.engine.api.setup import Setup
+from fl_lightning.engine.api.views import Commit, Server, Turn
 from fl_lightning.errors import UserError
 from fl_lightning.privacy.accounting import Gaussian
 from fl_lightning.privacy.renyi_filter import RenyiFilter

@@ -6,9 +6,9 @@ from typing import Literal
 from fl_lightning.callbacks.defenses import update_clipping
 from fl_lightning.callbacks.defenses.gaussian import GaussianDefense
 from fl_lightning.callbacks.defenses.guarantees import refuse_batch_norm, warn_of_large_delta
-from fl_lightning.engine.messages import Message, Sum
-from fl_lightning.engine.setup import Setup
-from fl_lightning.engine.views import Commit, Server, Turn
+from fl_lightning.engine.api.messages import Message, Sum
+from fl_lightning.engine.api.setup import Setup
+from fl_lightning.engine.api.views import Commit, Server, Turn
 from fl_lightning.privacy.accounting import Gaussian
 from fl_lightning.privacy.ledger import Claim
 from fl_lightning.settings import setting

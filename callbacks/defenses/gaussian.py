@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from fl_lightning.callbacks.defenses.guarantees import planned_rounds, refuse_extension
-from fl_lightning.engine.callback import FederatedCallback
-from fl_lightning.engine.setup import Setup
-from fl_lightning.engine.views import Commit
+from fl_lightning.engine.api.callback import FederatedCallback
+from fl_lightning.engine.api.setup import Setup
+from fl_lightning.engine.api.views import Commit
 from fl_lightning.errors import SettingError, UserError
 from fl_lightning.privacy.accounting import calibrate
 from fl_lightning.privacy.ledger import Claim, Ledger, Statement

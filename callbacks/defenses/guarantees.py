@@ -5,7 +5,7 @@ import logging
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from fl_lightning.engine.setup import Setup
+from fl_lightning.engine.api.setup import Setup
 from fl_lightning.errors import UserError
 
 log = logging.getLogger(__name__)

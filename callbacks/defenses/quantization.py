@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fl_lightning.engine.callback import FederatedCallback
-from fl_lightning.engine.contract import Capability, Contract, Stage
-from fl_lightning.engine.messages import Message
-from fl_lightning.engine.reporting import Finding
-from fl_lightning.engine.setup import Setup
-from fl_lightning.engine.views import Commit, Server, Turn
+from fl_lightning.engine.api.callback import FederatedCallback
+from fl_lightning.engine.api.contract import Capability, Contract, Stage
+from fl_lightning.engine.api.messages import Message
+from fl_lightning.engine.api.reporting import Finding
+from fl_lightning.engine.api.setup import Setup
+from fl_lightning.engine.api.views import Commit, Server, Turn
 from fl_lightning.settings import setting
 
 SMALLEST_RANGE = 1e-30

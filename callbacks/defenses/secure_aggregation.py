@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fl_lightning.engine.callback import FederatedCallback
-from fl_lightning.engine.contract import Capability, Contract, Stage
-from fl_lightning.engine.messages import Message
-from fl_lightning.engine.reporting import Finding
-from fl_lightning.engine.views import Server, Turn
+from fl_lightning.engine.api.callback import FederatedCallback
+from fl_lightning.engine.api.contract import Capability, Contract, Stage
+from fl_lightning.engine.api.messages import Message
+from fl_lightning.engine.api.reporting import Finding
+from fl_lightning.engine.api.views import Server, Turn
 from fl_lightning.errors import DivergedError
 
 STEP = 2.0**-32

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_lightning.engine.callback import FederatedCallback
-from fl_lightning.engine.contract import Capability, Contract, Stage
-from fl_lightning.engine.layout import Entries
-from fl_lightning.engine.messages import Message
-from fl_lightning.engine.reporting import Finding
-from fl_lightning.engine.streams import Stream, Streams
-from fl_lightning.engine.views import Server, Turn
+from fl_lightning.engine.api.callback import FederatedCallback
+from fl_lightning.engine.api.contract import Capability, Contract, Stage
+from fl_lightning.engine.api.layout import Entries
+from fl_lightning.engine.api.messages import Message
+from fl_lightning.engine.api.reporting import Finding
+from fl_lightning.engine.api.streams import Stream, Streams
+from fl_lightning.engine.api.views import Server, Turn
 from fl_lightning.errors import UserError
 from fl_lightning.settings import setting
 

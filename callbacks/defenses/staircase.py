@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from fl_lightning.callbacks.defenses.guarantees import refuse_batch_norm
-from fl_lightning.engine.callback import FederatedCallback
-from fl_lightning.engine.contract import Capability, Contract, Stage
-from fl_lightning.engine.messages import Message
-from fl_lightning.engine.setup import Setup
-from fl_lightning.engine.streams import Stream
-from fl_lightning.engine.views import Commit, Server, Turn
+from fl_lightning.engine.api.callback import FederatedCallback
+from fl_lightning.engine.api.contract import Capability, Contract, Stage
+from fl_lightning.engine.api.messages import Message
+from fl_lightning.engine.api.setup import Setup
+from fl_lightning.engine.api.streams import Stream
+from fl_lightning.engine.api.views import Commit, Server, Turn
 from fl_lightning.errors import SettingError
 from fl_lightning.privacy.ledger import Claim
 from fl_lightning.settings import setting

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from fl_lightning.engine.callback import FederatedCallback
-from fl_lightning.engine.contract import Capability, Contract, Stage
-from fl_lightning.engine.messages import Sum
-from fl_lightning.engine.setup import Setup
-from fl_lightning.engine.views import Commit, Server
+from fl_lightning.engine.api.callback import FederatedCallback
+from fl_lightning.engine.api.contract import Capability, Contract, Stage
+from fl_lightning.engine.api.messages import Sum
+from fl_lightning.engine.api.setup import Setup
+from fl_lightning.engine.api.views import Commit, Server
 from fl_lightning.privacy.accounting import Gaussian
 from fl_lightning.privacy.ledger import Claim
 

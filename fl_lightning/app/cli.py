@@ -107,8 +107,8 @@ def _positive(text: str) -> int:
 
 
 def _keys_help() -> str:
-    from fl_lightning.app.config_files import shipped_configs
-    from fl_lightning.app.schema import keys
+    from fl_lightning.app.config.files import shipped_configs
+    from fl_lightning.app.config.schema import keys
 
     lines = ["Any key can be overridden as key=value or --key=value. The keys, with their defaults:", ""]
     for key, default, text in keys(with_callbacks=False):
@@ -122,8 +122,8 @@ def _keys_help() -> str:
 
 
 def _keys_page() -> str:
-    from fl_lightning.app.schema import keys
-    from fl_lightning.app.tables import markdown
+    from fl_lightning.app.config.schema import keys
+    from fl_lightning.app.reports.tables import markdown
 
     rows = [(f"`{key}`", json.dumps(default), text) for key, default, text in keys(with_callbacks=True)]
     return (
@@ -143,7 +143,7 @@ def _overrides(rest: Sequence[str]) -> list[str]:
 
 
 def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
-    from fl_lightning.app import train
+    from fl_lightning.app.run import train
 
     if arguments.keys:
         print(_keys_page())
@@ -154,25 +154,25 @@ def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
 
 
 def _audit(arguments: argparse.Namespace, overrides: list[str]) -> None:
-    from fl_lightning.app.audit import audit
+    from fl_lightning.app.audit.command import audit
 
     audit(arguments.config, overrides, resume=arguments.resume, jobs=arguments.jobs, fail_if=arguments.fail_if)
 
 
 def _sweep(arguments: argparse.Namespace, overrides: list[str]) -> None:
-    from fl_lightning.app.sweep import sweep
+    from fl_lightning.app.studies.sweep import sweep
 
     sweep(arguments.file, overrides, count=arguments.count, jobs=arguments.jobs)
 
 
 def _reproduce(arguments: argparse.Namespace, overrides: list[str]) -> None:
-    from fl_lightning.app.reproduce import reproduce
+    from fl_lightning.app.studies.reproduce import reproduce
 
     reproduce(arguments.paper, overrides, seeds=arguments.seeds, only=arguments.only, jobs=arguments.jobs)
 
 
 def _report(arguments: argparse.Namespace, overrides: list[str]) -> None:
-    from fl_lightning.app.report import compare
+    from fl_lightning.app.reports.page import compare
 
     compare([*arguments.runs, *overrides], arguments.output)
 
@@ -187,7 +187,7 @@ class _Notices(logging.Handler):
 
 
 def _set_up_notices() -> None:
-    from fl_lightning.app.train import is_first_process
+    from fl_lightning.app.run.train import is_first_process
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -12,11 +12,11 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torchmetrics.functional import classification as metrics
 
-from fl_lightning.engine.batches import inputs_of, labels_of, placed, size_of
-from fl_lightning.engine.data import ArraySamples, Samples, Task
-from fl_lightning.engine.layout import FlatModel
+from fl_lightning.engine.api.layout import FlatModel
+from fl_lightning.engine.data.batches import inputs_of, labels_of, placed, size_of
+from fl_lightning.engine.data.samples import ArraySamples, Samples, Task
+from fl_lightning.engine.local.stand_in import StandInTrainer, call_step, loss_of
 from fl_lightning.engine.processes import Processes
-from fl_lightning.engine.stand_in import StandInTrainer, call_step, loss_of
 
 BATCH_SIZE = 128
 

@@ -10,12 +10,12 @@ from lightning.fabric import Fabric
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from fl_lightning.engine.callback import FederatedCallback
-from fl_lightning.engine.loaders import as_federated
+from fl_lightning.engine.api.callback import FederatedCallback
+from fl_lightning.engine.api.reporting import Outcome, Reporter
+from fl_lightning.engine.api.streams import Streams
+from fl_lightning.engine.data.loaders import as_federated
 from fl_lightning.engine.loop import Loop
 from fl_lightning.engine.options import FederationOptions, LocalWork
-from fl_lightning.engine.reporting import Outcome, Reporter
-from fl_lightning.engine.streams import Streams
 from fl_lightning.errors import UserError
 
 

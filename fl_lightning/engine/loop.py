@@ -10,24 +10,24 @@ import torch
 from lightning.fabric import Fabric
 from lightning.pytorch import LightningModule
 
-from fl_lightning.engine import commit
-from fl_lightning.engine.aggregation import Aggregator
-from fl_lightning.engine.callback import FederatedCallback
+from fl_lightning.engine.api.callback import FederatedCallback
+from fl_lightning.engine.api.contract import Capability
+from fl_lightning.engine.api.layout import FlatModel, flatten
+from fl_lightning.engine.api.reporting import Metrics, Outcome, Reporter, RoundReport, last_values
+from fl_lightning.engine.api.setup import Setup
+from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.checkpoint import load_checkpoint, save_checkpoint
-from fl_lightning.engine.composition import Composition
-from fl_lightning.engine.contract import Capability
-from fl_lightning.engine.data import FederatedData
+from fl_lightning.engine.data.samples import FederatedData
+from fl_lightning.engine.data.sampling import Batching
 from fl_lightning.engine.evaluation import Evaluator
-from fl_lightning.engine.layout import FlatModel, flatten
+from fl_lightning.engine.local.preparation import cohorts_of, prepare_module
+from fl_lightning.engine.local.stacked.trainer import choose_trainer
 from fl_lightning.engine.options import FederationOptions, LocalWork
-from fl_lightning.engine.preparation import cohorts_of, prepare_module
 from fl_lightning.engine.processes import Processes
-from fl_lightning.engine.reporting import Metrics, Outcome, Reporter, RoundReport, last_values
-from fl_lightning.engine.rounds import RoundRunner
-from fl_lightning.engine.sampling import Batching
-from fl_lightning.engine.setup import Setup
-from fl_lightning.engine.stacked import choose_trainer
-from fl_lightning.engine.streams import Streams
+from fl_lightning.engine.round import commit
+from fl_lightning.engine.round.composition import Composition
+from fl_lightning.engine.round.runner import RoundRunner
+from fl_lightning.engine.round.server_optimizer import Aggregator
 from fl_lightning.errors import UserError
 from fl_lightning.privacy.ledger import Ledger
 

@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from fl_lightning.engine.batches import inputs_of, labels_of
+from fl_lightning.engine.data.batches import inputs_of, labels_of
 from fl_lightning.engine.evaluation import example_losses
 from fl_lightning.models.backbones import Backbone
 

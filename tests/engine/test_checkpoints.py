@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fl_lightning import callbacks
-from fl_lightning.engine.reporting import Reporter
+from fl_lightning.engine.api.reporting import Reporter
 from fl_lightning.errors import RunError, UserError
 from helpers import digits, fit, weights
 

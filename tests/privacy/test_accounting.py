@@ -8,7 +8,7 @@ from scipy.optimize import brentq
 from scipy.special import expit, log_ndtr, ndtr
 
 from fl_lightning.callbacks.defenses.adaptive_rdp import first_sigma
-from fl_lightning.callbacks.defenses.dp_sgd import thesis_score
+from fl_lightning.callbacks.defenses.dp_sgd.callback import thesis_score
 from fl_lightning.errors import RunError, UserError
 from fl_lightning.privacy.accounting import Gaussian, calibrate, epsilon_of
 from fl_lightning.privacy.auditing import epsilon_lower_bound, p_value

@@ -1,0 +1,145 @@
+"""The imprint attack (Noor, after LOKI): a malicious server reads images out of the aggregated update."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+from torch import Tensor
+
+from fl_lightning.callbacks.attacks.imprint.attackers import Attacker, Designer
+from fl_lightning.callbacks.attacks.imprint.layers import block_of, recover
+from fl_lightning.callbacks.attacks.reconstruction import Attempt, Candidates, ReconstructionAttack
+from fl_lightning.engine.api.contract import Capability, Contract, Stage
+from fl_lightning.engine.api.messages import Sum
+from fl_lightning.engine.api.scoring import Scoring
+from fl_lightning.engine.api.setup import Setup
+from fl_lightning.engine.api.views import Delivery, Probe, Server
+from fl_lightning.engine.data.sampling import Batching
+from fl_lightning.errors import DivergedError, SettingError, UserError
+from fl_lightning.settings import setting
+
+log = logging.getLogger(__name__)
+
+MOST_VALUES = 10**8
+"""The limit on clients x bins x pixel values. A run at the limit takes about 6 GiB."""
+
+
+@dataclass(kw_only=True, eq=False)
+class ImprintAttack(ReconstructionAttack):
+    """Puts a module in front of each client's model that writes single images into the update, and reads the sum.
+
+    Runs at the server, which sees only the sum before its own noise: secure aggregation, shuffling and central DP do
+    not stop it. By default it attacks a replay of the round, so training and epsilon are as without it. `strongest`
+    replays with several settings and reports the worst leak. An attack that fails proves nothing.
+
+    Example:
+        Trainer(callbacks=[ImprintAttack()]).fit(module, train_loader, val_loader)
+    """
+
+    key = "imprint"
+    subject = "Malicious server"
+
+    bins: int = setting(256, "Slots for one client's images; four for each image is plenty", at_least=1)
+    rounds: list[int] = setting([1], "The rounds to attack", at_least=1)
+    attacker: Literal["strongest", "paper"] = setting("strongest", "Every setting that we have, or the thesis's")
+    persistent: bool = setting(False, "Keep the module in during training, as the thesis does, and use no replay")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.rounds:
+            raise SettingError("rounds is empty; name at least one round to attack")
+
+    @property
+    def contract(self) -> Contract:
+        return Contract(Stage.SUM, needs={Capability.SEVERAL_CLIENTS} if self.persistent else set(), attack=True)
+
+    def on_federation_start(self, setup: Setup) -> None:
+        setup.check_rounds(self.rounds, self.key)
+        super().on_federation_start(setup)
+        self._values = self._pixels.images(self._public.head(1)).numel()
+        self._check_size(setup.cohorts.size)
+        self._resident: dict[int, Attacker] = {}
+
+    def _check_size(self, clients: int) -> None:
+        pixels = self._values
+        if clients * self.bins * pixels > MOST_VALUES:
+            raise UserError(
+                f"{self.key}: {clients} clients x {self.bins} bins x {pixels} pixel values is above the limit of"
+                f" {MOST_VALUES:,}; lower bins, federation.clients_per_round or data.image_size"
+            )
+
+    def _designer(self, server: Server, batchings: Sequence[Batching]) -> Designer:
+        self._check_size(len(_targets(server)))
+        return Designer(
+            model=self._setup.build(server.weights),
+            public=self._public,
+            pixels=self._pixels,
+            bin_count=self.bins,
+            batching=max((batchings[client] for client in _targets(server)), key=lambda each: each.records),
+            announced=server.announced,
+            streams=server.streams,
+        )
+
+    def on_probe(self, probe: Probe) -> list[Attempt]:
+        if self.persistent or probe.server.round not in self.rounds or not _targets(probe.server):
+            return []
+        designer, weights, attempts = self._designer(probe.server, probe.batchings), probe.server.weights, []
+        if self.attacker == "strongest" and not designer.passes_gradient():
+            # The server chooses the weights too, so it sends others in place of the zeros.
+            weights = weights + (weights == 0) * probe.server.streams.shared("filler").normal_like(weights).abs() / 10
+            designer = replace(designer, model=self._setup.build(weights))
+        for attacker in designer.strongest() if self.attacker == "strongest" else [designer.paper()]:
+            try:
+                total = probe.replay(attacker.name, partial(_plant, attacker, weights))
+            except DivergedError as error:
+                log.warning("%s: the %s setting broke its own replay (%s).", self.key, attacker.name, error)
+                attempts.append(Attempt(attacker.name, {}))
+                continue
+            candidates = self._read(attacker, total.injected, probe.server, probe.batchings)
+            attempts.append(Attempt(attacker.name, candidates, replay=attacker.name))
+        return attempts
+
+    def _resident_attacker(self, server: Server) -> Attacker:
+        """The persistent module of this round. It follows from the server's view alone, and is only cached here."""
+        if server.round not in self._resident:
+            designer = self._designer(server, self._setup.batchings)
+            self._resident = {server.round: designer.paper() if self.attacker == "paper" else designer.additive()}
+        return self._resident[server.round]
+
+    def on_broadcast(self, delivery: Delivery) -> None:
+        if self.persistent and _targets(delivery.server):
+            _plant(self._resident_attacker(delivery.server), delivery.weights, delivery)
+
+    def on_sum(self, total: Sum, server: Server) -> list[Attempt]:
+        if not self.persistent or server.round not in self.rounds or not _targets(server):
+            return []
+        attacker = self._resident_attacker(server)
+        return [Attempt(attacker.name, self._read(attacker, total.injected, server, self._setup.batchings))]
+
+    def _read(
+        self, attacker: Attacker, injected: Mapping[str, Tensor], server: Server, batchings: Sequence[Batching]
+    ) -> dict[int, Candidates]:
+        found = {}
+        for slot, client in enumerate(_targets(server)):
+            work, block = batchings[client], block_of(injected, slot, self._values)
+            most = min(work.records, work.steps * work.batch_size)
+            noise = server.streams.shared(f"floor {attacker.name}", client).normal_like(block.cpu())
+            from_noise, _ = recover(noise, attacker.bins, most, server.share(client))
+            found[client] = Candidates(*recover(block, attacker.bins, most, server.share(client)), from_noise)
+        return found
+
+    def on_score(self, scoring: Scoring) -> None:
+        if attempts := scoring.notes.probed or scoring.notes.summed:
+            scoring.log("diverged", sum(not attempt.candidates for attempt in attempts))
+            self._report(scoring, attempts)
+
+
+def _targets(server: Server) -> list[int]:
+    return [client for client in server.cohort if client not in server.made_up]
+
+
+def _plant(attacker: Attacker, weights: Tensor, delivery: Delivery) -> None:
+    targets, delivery.weights = _targets(delivery.server), weights
+    delivery.front = attacker.front(targets.index(delivery.client) if delivery.client in targets else 0, len(targets))

@@ -1,0 +1,1 @@
+"""Gradient inversion: the callback and its optimization."""

@@ -1,0 +1,4 @@
+from .base import FederatedDataModule as FederatedDataModule
+from .files import FolderDataModule as FolderDataModule, NpzDataModule as NpzDataModule
+from .named import NamedDataModule as NamedDataModule
+from .wrapped import WrappedDataModule as WrappedDataModule

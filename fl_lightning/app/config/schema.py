@@ -1,0 +1,176 @@
+"""The config's sections. Nothing here imports torch, except the look-up of a callback."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypeVar
+
+from fl_lightning.app.config.imports import import_class, instantiate
+from fl_lightning.datamodules.options import DataOptions
+from fl_lightning.engine.options import FederationOptions, LocalWork
+from fl_lightning.errors import SettingError, UnknownKeyError, UserError, unknown
+from fl_lightning.settings import Settings, declared, default_of, describe, setting
+
+S = TypeVar("S", bound=Settings)
+
+
+@dataclass(kw_only=True, eq=False)
+class Pluggable(Settings):
+    class_path: str | None = setting(None, "Your own class, as module.Class or file.py:Class; overrides name")
+    init_args: dict[str, Any] = setting({}, "Arguments for class_path")
+
+
+@dataclass(kw_only=True, eq=False)
+class RunSection(Settings):
+    seed: int = setting(0, "Seeds the model, the partition and every random draw", at_least=0)
+    secure_noise: bool = setting(False, "Take DP noise and sampling from the operating system; runs do not repeat")
+    output_dir: str | None = setting(None, "A new folder for the results; null: runs/<config name>-<time>")
+
+
+@dataclass(kw_only=True, eq=False)
+class DataSection(Pluggable, DataOptions):
+    name: str = setting(
+        "digits", "digits, mnist, fashion_mnist, cifar10, cifar100, medical_mnist, a 2-D MedMNIST name, npz or folder"
+    )
+
+
+@dataclass(kw_only=True, eq=False)
+class ModelSection(Pluggable):
+    name: str = setting("cnn", "lenet5, vgg, resnet18, cnn, mlp, timm/NAME or hf/NAME; NAME may be a folder")
+    norm: Literal["batch", "group", "none"] | None = setting(None, "Normalization layers; null: the model's usual")
+    frozen: bool = setting(True, "Train only a linear head on a pretrained backbone")
+    input_size: int | None = setting(None, "The size that a backbone sees; null: as it was trained", at_least=8)
+    feature_cache: str = setting("~/.cache/fl-lightning/features", "Where a frozen backbone's features are kept")
+
+
+@dataclass(kw_only=True, eq=False)
+class ClientSection(LocalWork):
+    optimizer: Literal["sgd", "adam", "adamw"] = setting("sgd", "A new one in each round")
+    lr: float | None = setting(None, "Learning rate; null: 0.1 for sgd, else 0.001", at_least=0)
+    momentum: float = setting(0.0, "Momentum of sgd", at_least=0, below=1)
+    weight_decay: float = setting(0.0, "Weight decay", at_least=0)
+
+
+@dataclass(kw_only=True, eq=False)
+class FabricSection(Settings):
+    accelerator: Literal["auto", "cpu", "cuda", "gpu"] = setting("auto", "auto takes CUDA where there is one")
+    devices: int | Literal["auto"] = setting(1, "Processes on a node; auto: one a GPU, or one a core", at_least=1)
+    num_nodes: int = setting(1, "Nodes, started by torchrun or SLURM", at_least=1)
+    precision: Literal["32-true", "64-true", "bf16-mixed", "16-mixed"] = setting("32-true", "Of local training")
+    threads: int | None = setting(None, "Threads for each process; null: share out the cores", at_least=1)
+
+
+@dataclass(kw_only=True, eq=False)
+class WandbSection(Settings):
+    mode: Literal["auto", "online", "offline", "disabled"] = setting("auto", "auto is online when logged in")
+    project: str = setting("fl-lightning", "The W&B project")
+    entity: str | None = setting(None, "The W&B team or user")
+    name: str | None = setting(None, "The run's name; null: its folder's")
+    group: str | None = setting(None, "The W&B group")
+    upload_private_images: bool = setting(False, "Let your own images, and reconstructions of them, go to W&B")
+
+
+SECTIONS: dict[str, type[Settings]] = {
+    "data": DataSection,
+    "model": ModelSection,
+    "federation": FederationOptions,
+    "client": ClientSection,
+    "fabric": FabricSection,
+    "wandb": WandbSection,
+}
+
+
+@dataclass(kw_only=True, eq=False)
+class Config(RunSection):
+    """A checked config."""
+
+    data: DataSection
+    model: ModelSection
+    federation: FederationOptions
+    client: ClientSection
+    fabric: FabricSection
+    wandb: WandbSection
+    callbacks: dict[str, dict[str, Any]]
+
+    @classmethod
+    def from_dict(cls, raw: Mapping[str, Any]) -> Self:
+        own = [field.name for field in declared(RunSection)]
+        _check_keys(raw, [*own, *SECTIONS, "callbacks"], "")
+        sections: dict[str, Any] = {name: _build(kind, raw.get(name), name) for name, kind in SECTIONS.items()}
+        callbacks = {}
+        for key, given in _mapping(raw.get("callbacks"), "callbacks").items():
+            if given is not None and given is not False:
+                callbacks[key] = _callback_section(key, {} if given is True else _mapping(given, f"callbacks.{key}"))
+            elif key not in shipped_callbacks() and difflib.get_close_matches(key, shipped_callbacks(), cutoff=0.85):
+                raise unknown("callback", key, shipped_callbacks())
+        return cls(**{name: raw[name] for name in own if name in raw}, **sections, callbacks=callbacks)
+
+    def as_dict(self) -> dict[str, Any]:
+        sections = {name: values_of(getattr(self, name)) for name in SECTIONS}
+        return {**values_of(self), **sections, "callbacks": {key: dict(each) for key, each in self.callbacks.items()}}
+
+    def build_callbacks(self) -> list[Any]:
+        from fl_lightning.engine.api.callback import FederatedCallback
+
+        built = []
+        for key, section in self.callbacks.items():
+            if "class_path" in section:
+                kind = import_class(section["class_path"], FederatedCallback, f"callbacks.{key}")
+                built.append(instantiate(kind, section["init_args"], f"callbacks.{key}"))
+                built[-1].key = key
+            else:
+                built.append(shipped_callbacks()[key](**section))
+        return built
+
+
+def values_of(section: Settings, kind: type | None = None) -> dict[str, Any]:
+    """A section's settings, or only those that `kind` declares."""
+    return {field.name: getattr(section, field.name) for field in declared(kind or type(section))}
+
+
+def shipped_callbacks() -> dict[str, Any]:
+    from fl_lightning import callbacks
+
+    exported = [getattr(callbacks, name) for name in callbacks.__all__]
+    return {each.key: each for each in exported if isinstance(each, type) and hasattr(each, "key")}
+
+
+def keys(*, with_callbacks: bool) -> Iterator[tuple[str, Any, str]]:
+    """Every key's dotted name, default and help."""
+    kinds: dict[str, type] = {"": RunSection} | {f"{name}.": kind for name, kind in SECTIONS.items()}
+    if with_callbacks:
+        kinds |= {f"callbacks.{key}.": kind for key, kind in shipped_callbacks().items()}
+    for prefix, kind in kinds.items():
+        for field in sorted(declared(kind), key=lambda field: field.name != "name"):
+            yield prefix + field.name, default_of(field), describe(kind, field)
+
+
+def _callback_section(key: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    if given.get("class_path") is not None:
+        return values_of(_build(Pluggable, given, f"callbacks.{key}"))
+    if key not in shipped_callbacks():
+        raise UnknownKeyError(f"{unknown('callback', key, shipped_callbacks())} (your own callback needs a class_path)")
+    return values_of(_build(shipped_callbacks()[key], given, f"callbacks.{key}"))
+
+
+def _build(kind: type[S], given: Any, path: str) -> S:
+    given = _mapping(given, path)
+    _check_keys(given, [field.name for field in declared(kind)], f"{path}.")
+    try:
+        return kind(**given)
+    except SettingError as error:
+        raise UserError(f"{path}.{error}") from None
+
+
+def _mapping(given: Any, path: str) -> Mapping[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise UserError(f"{path} must be a mapping of keys to values, got {given!r}")
+    return given or {}
+
+
+def _check_keys(given: Mapping[str, Any], valid: list[str], prefix: str) -> None:
+    for name in given:
+        if name not in valid:
+            homes = [key for key, _, _ in keys(with_callbacks=False) if key.endswith(f".{name}")]
+            error = unknown("key", name, valid, prefix)
+            raise UnknownKeyError(f"unknown key '{prefix}{name}'; did you mean '{homes[0]}'?" if homes else str(error))

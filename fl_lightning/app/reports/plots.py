@@ -1,0 +1,96 @@
+"""A run's plots. Names that come from the user are drawn as text, never parsed as mathematics."""
+
+import io
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from fl_lightning.engine.data.samples import ArraySamples, FederatedData
+
+History = Sequence[Mapping[str, Any]]
+
+NAMES = ("accuracy", "loss", "beta", "epsilon", "class_counts")
+
+
+@contextmanager
+def drawing(title: str, x: str, y: str, size: tuple[float, float] = (7.5, 4.0)) -> Iterator[tuple[Axes, io.BytesIO]]:
+    """Axes to draw on, and the buffer that holds their PNG afterwards."""
+    style: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+    with matplotlib.rc_context(style), warnings.catch_warnings(action="ignore"):
+        figure, png = Figure(figsize=size, layout="constrained"), io.BytesIO()
+        axes = figure.subplots()
+        axes.set(title=title, xlabel=x, ylabel=y)
+        yield axes, png
+        figure.savefig(png, format="png", dpi=110)
+
+
+def legend_beside(axes: Axes) -> None:
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small")
+
+
+def curves(title: str, y: str, lines: Mapping[str, tuple[History, str]], *, percent: bool = False) -> bytes | None:
+    """One line for each label's (history, metric), or None if none of them has a value."""
+    points = {
+        label: [(row["round"], row[name]) for row in history if row.get(name) is not None]
+        for label, (history, name) in lines.items()
+    }
+    if not any(points.values()):
+        return None
+    with drawing(title, "round", y) as (axes, png):
+        for label, line in points.items():
+            if line:
+                dashes = "--" if label.startswith("eavesdropper") else "-"
+                axes.plot(*zip(*line, strict=True), dashes, label=label, marker="o" if len(line) < 4 else None)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        if percent:
+            axes.set_ylim(0, 1.02)
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid(alpha=0.25)
+        legend_beside(axes)
+    return png.getvalue()
+
+
+def run_plots(history: History) -> dict[str, bytes]:
+    names = list(dict.fromkeys(name for row in history for name in row))
+    accuracies = {"global model": "global/accuracy", "victim": "eavesdropper/victim_accuracy"}
+    for name in names:
+        if match := re.fullmatch("(eavesdropper|site)/(.+)/accuracy", name):
+            accuracies[f"{match[1]}: {match[2]}"] = name
+    epsilons = {name.removesuffix("/epsilon"): (history, name) for name in names if name.endswith("/epsilon")}
+    plots = {
+        "accuracy": curves(
+            "Accuracy", "", {label: (history, name) for label, name in accuracies.items()}, percent=True
+        ),
+        "beta": curves("The quantizer's range", "beta", {"beta": (history, "quantization/beta")}),
+        "epsilon": curves("Privacy spent", "epsilon", epsilons),
+    }
+    if plots["accuracy"] is None:
+        plots["loss"] = curves("Loss", "loss", {"global model": (history, "global/loss")})
+    return {name: png for name, png in plots.items() if png is not None}
+
+
+def class_counts(data: FederatedData) -> bytes | None:
+    clients = [client for client in data.clients if isinstance(client, ArraySamples)]
+    if data.task is None or not clients:
+        return None
+    task, labels = data.task, (client.labels.cpu() for client in clients)
+    counts = np.stack(
+        [each.sum(0) if task.multilabel else torch.bincount(each, minlength=task.classes) for each in labels]
+    )
+    with drawing("Training examples of each class", "client", "class") as (axes, png):
+        axes.figure.colorbar(axes.imshow(counts.T, aspect="auto", cmap="Blues", vmin=0, interpolation="nearest"))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        if task.classes <= 20:
+            axes.set_yticks(range(task.classes), [name[:30] for name in task.class_names])
+        if 0 < len(data.site_names) <= 20:
+            axes.set_xticks(range(len(clients)), [name[:30] for name in data.site_names], rotation=30, ha="right")
+    return png.getvalue()

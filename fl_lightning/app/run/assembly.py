@@ -1,0 +1,140 @@
+"""Builds the data, the model and Fabric from a config."""
+
+import logging
+import os
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.fabric import Fabric
+from lightning.fabric.strategies import DDPStrategy
+from lightning.pytorch import LightningDataModule, LightningModule
+from torch import nn
+
+from fl_lightning.app.config.imports import import_class, instantiate
+from fl_lightning.app.config.schema import ClientSection, Config, FabricSection, values_of
+from fl_lightning.datamodules.files import FolderDataModule, NpzDataModule
+from fl_lightning.datamodules.named import NAMED, NamedDataModule
+from fl_lightning.datamodules.options import DataOptions
+from fl_lightning.datamodules.wrapped import WrappedDataModule, infer_task
+from fl_lightning.engine.api.streams import Streams
+from fl_lightning.engine.data.samples import ArraySamples, Federable, FederatedData, Task
+from fl_lightning.errors import UserError, unknown
+from fl_lightning.models import NETWORKS, Classifier, build_network
+from fl_lightning.models.backbones import HUBS, Backbone, load_backbone
+from fl_lightning.models.feature_cache import cached_features
+
+log = logging.getLogger(__name__)
+
+OWN_DATA = {"npz": NpzDataModule, "folder": FolderDataModule}
+COLLECTIVE_TIMEOUT = timedelta(hours=24)
+"""The other processes wait in a collective while the first one scores an attack."""
+
+
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def uses_gpu(accelerator: str) -> bool:
+    return accelerator in ("cuda", "gpu") or (accelerator == "auto" and torch.cuda.is_available())
+
+
+def build_fabric(section: FabricSection) -> Fabric:
+    cores, on_gpu = count_cores(), uses_gpu(section.accelerator)
+    available = torch.cuda.device_count() if on_gpu else cores
+    devices = max(available, 1) if section.devices == "auto" else section.devices
+    # CPU processes can share a core, and two are allowed anywhere so that a multi-process set-up can be tried.
+    if devices > (available if on_gpu else max(available, 2)):
+        kind = "GPUs" if on_gpu else "CPU cores"
+        raise UserError(f"fabric.devices is {devices}, but this machine has {available} {kind}")
+    if section.threads or (devices > 1 and "OMP_NUM_THREADS" not in os.environ):
+        torch.set_num_threads(section.threads or max(cores // devices, 1))
+    try:
+        return Fabric(
+            accelerator="cuda" if on_gpu else "cpu",
+            devices=devices,
+            num_nodes=section.num_nodes,
+            precision=section.precision,
+            strategy=DDPStrategy(timeout=COLLECTIVE_TIMEOUT) if devices * section.num_nodes > 1 else "auto",
+        )
+    except (ValueError, RuntimeError) as error:
+        raise UserError(f"fabric: {error}") from error
+
+
+def check_names(config: Config) -> None:
+    """Catches a misspelt name before any data is read."""
+    if config.data.class_path is None and config.data.name not in (*NAMED, *OWN_DATA):
+        raise unknown("data set", config.data.name, [*NAMED, *OWN_DATA])
+    name = config.model.name
+    if (
+        config.model.class_path is None
+        and name not in NETWORKS
+        and not name.startswith(tuple(f"{hub}/" for hub in HUBS))
+    ):
+        raise unknown("model", name, [*NETWORKS, *(f"{hub}/NAME" for hub in HUBS)])
+
+
+def build_data(config: Config) -> FederatedData:
+    section, options = config.data, values_of(config.data, DataOptions)
+    source: Any
+    if section.class_path is not None:
+        Streams(config.seed).seed_globals("data module")
+        source = instantiate(import_class(section.class_path, LightningDataModule, "data"), section.init_args, "data")
+        if not isinstance(source, Federable):
+            source = WrappedDataModule(source=source, **options)
+    elif section.name in OWN_DATA:
+        source = OWN_DATA[section.name](**options)
+    else:
+        source = NamedDataModule(name=section.name, **options)
+    data, federation = source.federate(config.federation.clients, config.seed), config.federation
+    if len(data.clients) != federation.clients:
+        log.info("The data comes from %d sites, and each is one client.", len(data.clients))
+        federation.clients = len(data.clients)
+        federation.clients_per_round = min(federation.clients_per_round or 0, federation.clients) or None
+    return data
+
+
+def build_module(config: Config, data: FederatedData, device: torch.device) -> LightningModule:
+    section = config.model
+    recipe = {name: getattr(config.client, name) for name in ("optimizer", "lr", "momentum", "weight_decay")}
+    if section.class_path is not None:
+        kind = import_class(section.class_path, (LightningModule, nn.Module), "model")
+        Streams(config.seed).seed_globals("model")
+        built = instantiate(kind, section.init_args, "model")
+        if not isinstance(built, LightningModule):
+            return Classifier(built, **recipe)
+        if any(value != getattr(ClientSection(), name) for name, value in recipe.items()):
+            log.info("%s has its own optimizer: client.optimizer, lr and the like are not used.", kind.__name__)
+        return built
+    task = data.task = data.task or infer_task(data)
+    Streams(config.seed).seed_globals("model")
+    if section.name in NETWORKS:
+        return Classifier(build_network(section.name, task.input_shape, task.classes, section.norm), **recipe)
+    backbone = load_backbone(section.name, section.input_size).eval()
+    head = _head(backbone, task)
+    if section.frozen:
+        _attach_features(backbone.freeze().to(device), data, Path(section.feature_cache).expanduser())
+    return Classifier(head, backbone=backbone.train(), **recipe)
+
+
+def _head(backbone: Backbone, task: Task) -> nn.Sequential:
+    if len(task.input_shape) != 3:
+        raise UserError(f"a pretrained backbone takes images, but an example has the shape {task.input_shape}")
+    try:
+        with torch.no_grad():
+            features = backbone(torch.zeros(1, *task.input_shape)).shape[1]
+    except (AssertionError, ValueError, RuntimeError) as error:
+        raise UserError(f"the backbone cannot take these images at {backbone.size} px: {error}") from error
+    head = nn.Linear(features, task.classes)
+    for parameter in head.parameters():
+        nn.init.zeros_(parameter)
+    return nn.Sequential(head)
+
+
+def _attach_features(backbone: Backbone, data: FederatedData, cache: Path) -> None:
+    sets = [each for each in data.sets() if isinstance(each, ArraySamples)]
+    for arrays in data.arrays():
+        rows = torch.cat([each.indices for each in sets if each.arrays is arrays]).unique()
+        features = cached_features(backbone, arrays.inputs[rows], cache)
+        arrays.features = features.new_zeros(len(arrays.inputs), features.shape[1]).index_copy_(0, rows, features)

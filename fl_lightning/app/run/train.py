@@ -1,0 +1,123 @@
+"""The `train` command: from a config to a run folder."""
+
+import logging
+import os
+import shlex
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+from fl_lightning.app.config.files import leaves, load_layers, merged, read_yaml
+from fl_lightning.app.config.schema import Config, values_of
+from fl_lightning.app.run.folder import RunFolder, default_path, locked
+from fl_lightning.errors import RunError, UserError
+
+log = logging.getLogger(__name__)
+
+CHANGEABLE_ON_RESUME = (
+    "federation.rounds",
+    "federation.eval_every",
+    "federation.checkpoint_every",
+    "fabric.accelerator",
+    "fabric.devices",
+    "fabric.num_nodes",
+    "fabric.threads",
+    "data.root",
+    "data.download",
+    "model.feature_cache",
+    "wandb.",
+)
+
+
+def is_first_process() -> bool:
+    """Known from the launcher's environment, before any process group exists."""
+    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
+
+
+def train(configs: Sequence[str], overrides: Sequence[str]) -> None:
+    config = Config.from_dict(merged(load_layers(configs, overrides)))
+    folder = RunFolder(Path(config.output_dir).expanduser()) if config.output_dir else None
+    if folder and is_first_process():
+        folder.check_unused()
+    run(config, folder, name=Path(configs[-1]).stem if configs else "run")
+
+
+def resume(path: str, configs: Sequence[str], overrides: Sequence[str]) -> None:
+    folder = RunFolder.existing(path)
+    saved = read_yaml(folder.config)
+    config = Config.from_dict(merged([saved, *load_layers(configs, overrides)]))
+    for key, before in changed_keys(Config.from_dict(merged([saved])), config).items():
+        if not key.startswith(CHANGEABLE_ON_RESUME):
+            raise UserError(
+                f"{key} cannot change when a run is resumed (it was {before!r}); start a new run with --config on the"
+                " folder's config.yaml"
+            )
+    if not folder.checkpoint.exists() and folder.read_history():
+        raise UserError(f"{path} cannot be resumed: it has no {folder.checkpoint.name}")
+    run(config, folder, resuming=True)
+
+
+def changed_keys(saved: Config, wanted: Config) -> dict[str, Any]:
+    """The keys that differ, with their saved values."""
+    before, after = dict(leaves(saved.as_dict())), dict(leaves(wanted.as_dict()))
+    return {key: before.get(key) for key in after | before if before.get(key) != after.get(key)}
+
+
+def run(config: Config, folder: RunFolder | None, *, name: str = "run", resuming: bool = False) -> None:
+    """Checks everything first, so that a refused run leaves nothing behind."""
+    # Imported here so that a mistake in the config is reported before torch has loaded.
+    from fl_lightning.app.reporters.folder import FolderReporter
+    from fl_lightning.app.reporters.terminal import TerminalReporter
+    from fl_lightning.app.reporters.weights_and_biases import WandbReporter, resolve_mode
+    from fl_lightning.app.run import assembly
+    from fl_lightning.engine.federation import Federation
+    from fl_lightning.engine.options import LocalWork
+    from fl_lightning.engine.round.composition import Composition
+
+    with ExitStack() as stack:
+        if folder and resuming and is_first_process():
+            stack.enter_context(locked(folder.path))
+        assembly.check_names(config)
+        callbacks = Composition(config.build_callbacks()).callbacks
+        if is_first_process():
+            resolve_mode(config.wandb)
+        fabric = assembly.build_fabric(config.fabric)
+        data = assembly.build_data(config)
+        module = assembly.build_module(config, data, fabric.device)
+        federation = Federation(
+            **values_of(config.federation),
+            **values_of(config.client, LocalWork),
+            callbacks=callbacks,
+            seed=config.seed,
+            secure_noise=config.secure_noise,
+            fabric=fabric,
+        )
+        loop = federation.prepare(
+            module, data, resume=folder.checkpoint if folder and resuming and folder.checkpoint.exists() else None
+        )
+        config.federation = replace(config.federation, engine=cast(Any, loop.engine))
+        if not fabric.is_global_zero:
+            loop.run((), None)
+            return
+
+        folder = folder or RunFolder(default_path(name))
+        if not resuming:
+            stack.enter_context(locked(folder.path))
+            folder.check_unused()
+        reporters = [
+            FolderReporter(folder, config, module, data),
+            WandbReporter(folder, config, private_data=data.private),
+            TerminalReporter(config.federation.rounds),
+        ]
+        log.info("Training %d clients with the %s engine, into %s", len(data.clients), loop.engine, folder.path)
+        try:
+            outcome = loop.run(reporters, folder.checkpoint)
+        except KeyboardInterrupt:
+            log.info("Stopped. Go on with: --resume %s", shlex.quote(str(folder.path)))
+            raise
+        print(f"Results are in {folder.path}")
+        for finding in outcome.findings:
+            if finding.alarm:
+                raise RunError(finding.text)

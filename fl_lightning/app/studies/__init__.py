@@ -1,0 +1,1 @@
+"""Commands that run many trials: sweeps and reproductions."""

@@ -1,0 +1,163 @@
+"""Runs many configs, several at once, each in a process of its own. Sweeps, audits and reproductions share it."""
+
+import hashlib
+import json
+import logging
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from fl_lightning.app.config.files import merged, read_yaml, to_yaml
+from fl_lightning.app.config.schema import Config
+from fl_lightning.app.run.folder import LOCK, RunFolder, locked
+from fl_lightning.app.run.train import CHANGEABLE_ON_RESUME, changed_keys
+from fl_lightning.app.studies.inputs import inputs_digest
+from fl_lightning.errors import UserError
+from fl_lightning.files import write_file
+
+log = logging.getLogger(__name__)
+
+INCIDENTAL = (*CHANGEABLE_ON_RESUME, "federation.engine", "output_dir", "callbacks.imprint.lpips_weights")
+PRELOADED = ["fl_lightning.app.run.assembly", "fl_lightning.app.reporters.folder", "fl_lightning.callbacks", "opacus"]
+"""Imported once, by the process that trials are forked from. It saves each of them several seconds."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    config: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: RunFolder
+    summary: Mapping[str, Any] = field(default_factory=dict)
+    failure: str | None = None
+    """Why there is no result. A failed trial has no summary, so it can never pass for protection."""
+
+
+def study_path(kind: str, output_dir: str | None, config: Mapping[str, Any], more: Any = None) -> Path:
+    """The default depends on what is asked, so the same command finds its folder again."""
+    identity = [config, inputs_digest(config), more]
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()[:6]
+    return Path(output_dir).expanduser() if output_dir else Path("runs") / f"{kind}-{digest}"
+
+
+@contextmanager
+def study(path: Path, marker: str, description: Mapping[str, Any]) -> Iterator[None]:
+    """Claims a folder that is new, or that has this kind of study's `marker` file."""
+    used = path.is_file() or (path.is_dir() and any(each.name != LOCK for each in path.iterdir()))
+    if used and not (path / marker).is_file():
+        raise UserError(f"{path} already holds something else, and is never overwritten; choose another output_dir")
+    with locked(path):
+        if not used:
+            write_file(path / marker, to_yaml(description).encode())
+        yield
+
+
+def finished_result(trial: Trial, root: Path) -> Result | None:
+    """The trial's result if it has been run to the end. A folder that holds another experiment is refused."""
+    folder = RunFolder(root / trial.name)
+    if not folder.config.exists():
+        return None
+    wanted = Config.from_dict(trial.config)
+    # Data that comes by site sets the number of clients itself.
+    by_site = ("federation.clients",) if wanted.data.partition == "natural" or wanted.data.class_path else ()
+    for key in changed_keys(Config.from_dict(merged([read_yaml(folder.config)])), wanted):
+        if key == "federation.rounds" or not key.startswith((*INCIDENTAL, *by_site)):
+            raise UserError(f"{folder.path} was run with another {key}; choose another output_dir")
+    stamp = root / f"{trial.name}.inputs"
+    if (stamp.read_text() if stamp.exists() else "") != inputs_digest(trial.config):
+        raise UserError(f"your data or code has changed since {folder.path} was run; choose another output_dir")
+    summary = folder.read_summary() if folder.summary.exists() else {}
+    if not summary.get("finished"):
+        return None
+    if summary.get("global/loss", 0) is None:
+        return Result(folder, failure="training diverged: the global model's loss is not finite")
+    return Result(folder, summary)
+
+
+def run_trials(trials: Sequence[Trial], root: Path, jobs: int | None) -> dict[str, Result]:
+    """Goes on after a failed trial, and takes up finished and half-finished ones from `root`."""
+    import torch
+
+    from fl_lightning.app.run.assembly import count_cores, uses_gpu
+
+    results = {trial.name: result for trial in trials if (result := finished_result(trial, root))}
+    waiting = [trial for trial in trials if trial.name not in results]
+    on_gpu = any(uses_gpu(trial.config.get("fabric", {}).get("accelerator", "auto")) for trial in waiting)
+    gpus = torch.cuda.device_count() if on_gpu else 0
+    slots = list(range(jobs or gpus or count_cores()))
+    threads = max(count_cores() // len(slots), 1)
+    context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    log.info("%d trials, %d of them done, %d at a time, in %s", len(trials), len(results), len(slots), root)
+    running: dict[Any, tuple[Any, Trial, int]] = {}
+    try:
+        while waiting or running:
+            while waiting and slots:
+                trial, slot = waiting.pop(0), slots.pop(0)
+                environment = dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": _gpu(slot, gpus)} if gpus else {})
+                process = context.Process(target=_work, args=(trial, root, threads, environment))
+                process.start()
+                running[process.sentinel] = process, trial, slot
+            for sentinel in wait(list(running)):
+                process, trial, slot = running.pop(sentinel)
+                process.join()
+                slots.append(slot)
+                result = results[trial.name] = finished_result(trial, root) or _failure(trial, root, process.exitcode)
+                log.info(
+                    "[%d/%d] %s: %s",
+                    len(results),
+                    len(trials),
+                    trial.name,
+                    f"FAILED: {result.failure}" if result.failure else "done",
+                )
+    finally:
+        for process, _, _ in running.values():
+            process.terminate()
+        for process, _, _ in running.values():
+            process.join()
+    return {trial.name: results[trial.name] for trial in trials}
+
+
+def _gpu(slot: int, gpus: int) -> str:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[slot % gpus] if visible else str(slot % gpus)
+
+
+def _failure(trial: Trial, root: Path, status: int) -> Result:
+    path = root / f"{trial.name}.log"
+    lines = path.read_text(encoding="utf-8", errors="replace").strip().splitlines() if path.exists() else []
+    cause = lines[-1].removeprefix("error: ") if lines and status in (1, 2) else f"it was stopped (status {status})"
+    return Result(RunFolder(root / trial.name), failure=cause)
+
+
+def _work(trial: Trial, root: Path, threads: int, environment: dict[str, str]) -> None:
+    from fl_lightning.app.cli import main
+
+    os.environ.clear()
+    os.environ.update(
+        {name: value for name, value in environment.items() if name not in ("WANDB_RUN_ID", "WANDB_SERVICE")}
+    )
+    with (root / f"{trial.name}.log").open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    folder, config = RunFolder(root / trial.name), root / f"{trial.name}.yaml"
+    threads = trial.config.get("fabric", {}).get("threads") or threads
+    placement = ["fabric.devices=1", "fabric.num_nodes=1", f"fabric.threads={threads}", f"wandb.group={root.name}"]
+    if folder.config.exists():
+        sys.exit(main(["train", "--resume", str(folder.path), *placement]))
+    if digest := inputs_digest(trial.config):
+        write_file(root / f"{trial.name}.inputs", digest.encode())
+    write_file(config, to_yaml(trial.config).encode())
+    try:
+        sys.exit(main(["train", "--config", str(config), f"output_dir={folder.path}", *placement]))
+    finally:
+        config.unlink()

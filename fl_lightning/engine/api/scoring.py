@@ -1,0 +1,48 @@
+"""The scorer's view of a round: the only one that holds the ground truth."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_lightning.engine.api.reporting import RoundReport, Table
+from fl_lightning.engine.api.views import Notes
+from fl_lightning.engine.data.samples import FederatedData, Samples
+from fl_lightning.engine.evaluation import Evaluator
+from fl_lightning.engine.round.runner import RoundResult
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scoring:
+    round: int
+    evaluating: bool
+    """Whether the global model is evaluated in this round."""
+    last: bool
+    weights: Tensor
+    """The global model after this round."""
+    data: FederatedData
+    evaluator: Evaluator
+    _key: str
+    _result: RoundResult
+    _report: RoundReport
+
+    @property
+    def notes(self) -> Notes:
+        return self._result.notes[self._key]
+
+    def trained_on(self, client: int, replay: str | None = None) -> Samples:
+        """The examples that a client used in this round, or in the replay of that name."""
+        receipts = self._result.receipts if replay is None else self._result.replays[f"{self._key}/{replay}"]
+        samples, used = self.data.clients[client].raw(), receipts[client].used
+        return samples if used is None else samples.subset(torch.tensor(used, dtype=torch.long))
+
+    def log(self, name: str, value: Any) -> None:
+        self._report.metrics[f"{self._key}/{name}"] = value
+
+    def log_picture(self, name: str, picture: np.ndarray) -> None:
+        self._report.pictures[f"{self._key}/{name}"] = picture
+
+    def log_table(self, name: str, table: Table) -> None:
+        self._report.tables[f"{self._key}/{name}"] = table

@@ -1,0 +1,161 @@
+"""A stock Trainer's model as a federation of one client."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+
+from fl_lightning.engine.api.callback import FederatedCallback
+from fl_lightning.engine.api.contract import Capability
+from fl_lightning.engine.api.layout import FlatModel
+from fl_lightning.engine.api.reporting import Metrics, RoundReport
+from fl_lightning.engine.api.setup import Setup
+from fl_lightning.engine.api.streams import Streams
+from fl_lightning.engine.api.views import Turn
+from fl_lightning.engine.bridge.checks import check_trainer
+from fl_lightning.engine.bridge.data import BatchSamples, batching_of, held_out
+from fl_lightning.engine.data.batches import size_of
+from fl_lightning.engine.data.samples import FederatedData
+from fl_lightning.engine.data.sampling import Batching, Cohorts
+from fl_lightning.engine.evaluation import Evaluator
+from fl_lightning.engine.local.guard import Constants
+from fl_lightning.engine.local.sequential import SequentialTrainer
+from fl_lightning.engine.options import LocalWork
+from fl_lightning.engine.processes import Processes, on_cpu
+from fl_lightning.engine.round import commit
+from fl_lightning.engine.round.composition import Composition
+from fl_lightning.engine.round.runner import RoundRunner
+from fl_lightning.errors import UserError
+from fl_lightning.privacy.ledger import Ledger
+
+CHANGING_HOOKS = ("on_upload", "on_decode", "on_receive", "on_mix", "on_release")
+REPLAYED_EXAMPLES = 256
+"""Attacks work on a round's first batches, up to about this many examples."""
+
+
+class TrainerClient:
+    """The Trainer does the local training. This runs the other stages, in every DDP process alike."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        module: LightningModule,
+        callbacks: Sequence[FederatedCallback],
+        *,
+        every_n_steps: int | None,
+        protocol: str,
+        streams: Streams,
+    ) -> None:
+        self.callbacks, self.module, self.ranks = Composition(callbacks), module, Processes(trainer)
+        self.every_n_steps = every_n_steps
+        check_trainer(trainer, module, self.callbacks)
+        self.withholds_buffers = self.callbacks.needs(Capability.NO_BUFFERS)
+        self.live = FlatModel(module, with_buffers=not self.withholds_buffers)
+        self.attacked = any(callback.contract.attack for callback in self.callbacks)
+        self.writes_back = any(not c.contract.attack for hook in CHANGING_HOOKS for c in self.callbacks.having(hook))
+        self.constants = Constants(module) if self.withholds_buffers and self.writes_back else None
+        # Attacks load other weights and train, so they get a copy. Their examples have passed the transfer hooks.
+        spare = copy.deepcopy(module) if self.attacked else module
+        if self.attacked:
+            vars(spare).update(on_before_batch_transfer=_unchanged, on_after_batch_transfer=_unchanged)
+        model = FlatModel(spare, with_buffers=not self.withholds_buffers)
+        self.evaluator = Evaluator(model, spare, trainer.precision_plugin.forward_context)
+        public, test = held_out(trainer, module) if self.attacked else (None, None)
+        self.data = FederatedData(clients=[BatchSamples.of([])], test=test, public=public)
+        batching = batching_of(trainer, every_n_steps)
+        self.setup = Setup(
+            rounds=_planned_rounds(trainer, batching),
+            protocol=protocol,
+            precision=trainer.precision,
+            cohorts=Cohorts(1, 1),
+            batchings=[batching],
+            initial=model.read(),
+            streams=streams,
+            ledger=Ledger(),
+            _model=model,
+            _evaluator=self.evaluator,
+            _composition=self.callbacks,
+            _public=lambda: public,
+        )
+        local = SequentialTrainer(model, spare, trainer.precision_plugin)
+        self.runner = RoundRunner(
+            setup=self.setup, callbacks=self.callbacks, clients=self.data.clients, trainer=local, processes=Processes()
+        )
+        self.examples: list[Any] = []
+        for callback in self.callbacks:
+            callback.on_federation_start(self.setup)
+
+    def begin(self, number: int, weights: Any = None) -> Turn:
+        weights = self.live.read() if weights is None else weights.to(self.live.device)
+        turn = self.runner.deliver(0, self.runner.open(number, weights, [0]))
+        if turn.delivery.front is not None or turn.delivery.weights is not weights:
+            raise UserError("a callback cannot alter the model that a stock Trainer trains; attack on a replay instead")
+        self.examples = []
+        return turn
+
+    def check_loader(self, trainer: Trainer) -> None:
+        """The Trainer may load new data at an epoch's start, and the accounting was made for the old."""
+        if (
+            self.callbacks.needs(Capability.GRADIENTS)
+            and batching_of(trainer, self.every_n_steps) != self.setup.batchings[0]
+        ):
+            raise UserError("the training loader changed its size or sampling, so DP-SGD's accounting no longer holds")
+
+    def observe(self, batch: Any) -> None:
+        if self.attacked and sum(map(size_of, self.examples)) * self.ranks.count < REPLAYED_EXAMPLES:
+            self.examples.append(on_cpu(batch))
+
+    def end(self, turn: Turn, earlier: Metrics, *, last: bool) -> RoundReport:
+        server, layout = turn.delivery.server, self.live.layout
+        if self.writes_back and FlatModel(self.module).layout.parameters != layout.parameters:
+            raise UserError("parameters were frozen or unfrozen during training, and would bypass the defences")
+        if self.constants is not None:
+            self.constants.check()
+        turn.trained = self.live.read()
+        result = self.runner.run_round(server, [turn])
+        weights = turn.trained
+        if self.writes_back:
+            step = result.total.values, result.total.buffers
+            weights = layout.repair((server.weights + torch.cat(step)).to(weights))
+        if self.writes_back or self.withholds_buffers:
+            weights = self.ranks.from_first(weights.cpu()).to(weights)
+            self.live.load(weights, reset_other_buffers=self.withholds_buffers)
+
+        parts = [batch for part in self.ranks.gather(self.examples) for batch in part] if self.attacked else []
+        data = replace(self.data, clients=[BatchSamples.of(parts)])
+        if parts and self.ranks.rank == 0:
+            work = LocalWork(batch_size=turn.batching.batch_size)
+            setup = replace(self.setup, batchings=[Batching.of(len(data.clients[0]), work, poisson=False)])
+            commit.probe(replace(self.runner, setup=setup, clients=data.clients), result)
+        report = commit.commit(self.runner, result, earlier)
+        if parts and self.ranks.rank == 0:
+            evaluator = self.evaluator
+            commit.score(
+                self.callbacks,
+                result,
+                report,
+                weights=weights,
+                data=data,
+                evaluator=evaluator,
+                evaluating=True,
+                last=last,
+            )
+        report.metrics = self.ranks.from_first(report.metrics)
+        return report
+
+
+def _unchanged(batch: Any, dataloader_idx: int) -> Any:
+    return batch
+
+
+def _planned_rounds(trainer: Trainer, batching: Batching) -> int | None:
+    steps = trainer.estimated_stepping_batches
+    if not math.isfinite(steps) or steps < 0:
+        return None
+    per_epoch = round(batching.steps / batching.passes)
+    epochs, rest = divmod(int(steps), per_epoch)
+    return epochs * math.ceil(per_epoch / batching.steps) + math.ceil(rest / batching.steps)

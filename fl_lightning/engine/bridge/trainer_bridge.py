@@ -1,0 +1,189 @@
+"""Runs federated callbacks under a stock Lightning `Trainer`."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.seed import isolate_rng
+
+from fl_lightning.engine.api.callback import FederatedCallback
+from fl_lightning.engine.api.reporting import Metrics, Outcome, last_values
+from fl_lightning.engine.api.streams import Streams
+from fl_lightning.engine.api.views import Turn
+from fl_lightning.engine.bridge.client import TrainerClient
+from fl_lightning.engine.bridge.loggers import log_report
+from fl_lightning.engine.bridge.poisson_loader import PoissonLoader
+from fl_lightning.engine.processes import Processes
+from fl_lightning.engine.round import commit
+from fl_lightning.errors import UserError
+from fl_lightning.settings import Settings, setting
+
+FORMAT_VERSION = 1
+
+
+@dataclass(kw_only=True, eq=False)
+class TrainerBridge(Settings, Callback):
+    """Makes a Trainer a federation of one client, whose round is an epoch. All its DDP processes are that client.
+
+    The first federated callback adds one by itself. Add your own to change its settings.
+
+    Example:
+        Trainer(callbacks=[TrainerBridge(every_n_steps=10, seed=0), DynamicQuantization()])
+    """
+
+    every_n_steps: int | None = setting(None, "Also end a round after this many optimizer steps", at_least=1)
+    protocol: Literal["flip", "flop"] = setting("flip", "flip sends the increment, flop the whole model")
+    seed: int | None = setting(None, "Seeds DP noise, for experiments; null: the operating system's noise")
+    upload_private_images: bool = setting(False, "Let your images and their reconstructions go to an online W&B run")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.history: list[Metrics] = []
+        self.pictures: dict[str, Any] = {}
+        """The latest picture of each name, as uint8 (H, W, 3)."""
+        self._client: TrainerClient | None = None
+        self._turn: Turn | None = None
+        self._saved: dict[str, Any] | None = None
+
+    @classmethod
+    def attach(cls, trainer: Any) -> "TrainerBridge":
+        """The Trainer's bridge, made if need be. It goes first, so that a round ends before a checkpoint is taken."""
+        bridge = next((each for each in trainer.callbacks if isinstance(each, cls)), None) or cls()
+        trainer.callbacks = [bridge, *(each for each in trainer.callbacks if each is not bridge)]
+        return bridge
+
+    @property
+    def outcome(self) -> Outcome:
+        """The metrics, privacy statements and findings of the rounds that have ended."""
+        if self._client is None:
+            return Outcome(history=[], privacy=[], findings=[], engine="trainer")
+        findings = list(commit.findings(self._client.callbacks, last_values(self.history)))
+        privacy = self._client.setup.ledger.statements()
+        return Outcome(history=list(self.history), privacy=privacy, findings=findings, engine="trainer")
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit" and self._client is not None:
+            # A further fit goes on spending the same budget.
+            self._saved = self.state_dict()
+
+    def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        saved, self._saved = self._saved, None
+        seed = saved["seed"] if saved else Processes(trainer).from_first(secrets.randbits(62))
+        with isolate_rng():
+            client = self._client = TrainerClient(
+                trainer,
+                pl_module,
+                [each for each in trainer.callbacks if isinstance(each, FederatedCallback)],
+                every_n_steps=self.every_n_steps,
+                protocol=self.protocol,
+                streams=Streams(seed if self.seed is None else self.seed, secure=self.seed is None),
+            )
+            self._turn, self._new_pass, self._round_began = None, True, trainer.global_step
+            if saved:
+                self._restore(trainer, client, saved)
+            elif trainer.global_step:
+                client.setup.ledger.load_state_dict({})
+        if isinstance(loader := trainer.train_dataloader, PoissonLoader):
+            loader.stream = lambda: client.setup.streams.private(f"batches {trainer.global_step}", trainer.global_rank)
+
+    def _restore(self, trainer: Any, client: TrainerClient, saved: dict[str, Any]) -> None:
+        self.history = list(saved["history"])
+        client.setup.ledger.load_state_dict(saved["ledger"])
+        for callback in client.callbacks:
+            if callback.key in saved["callbacks"]:
+                callback.load_state_dict(saved["callbacks"][callback.key])
+                callback.on_resume(client.setup)
+        if open_round := saved["open_round"]:
+            self._turn = trainer.federated_turn = client.begin(len(self.history) + 1, open_round["received"])
+            self._turn.records.update({key: dict(record) for key, record in open_round["records"].items()})
+            self._turn.passes, self._round_began = open_round["passes"], open_round["began"]
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._new_pass = True
+
+    def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        assert self._client is not None
+        if self._turn is None:
+            with isolate_rng():
+                self._turn = trainer.federated_turn = self._client.begin(len(self.history) + 1)
+            self._round_began = trainer.global_step
+        # A loader starts over after a resume in mid-epoch, so its records may be used once more.
+        self._turn.passes += self._new_pass
+        if self._new_pass:
+            self._client.check_loader(trainer)
+        self._new_pass, loader = False, trainer.train_dataloader
+        self._turn.batch_is_empty = isinstance(loader, PoissonLoader) and loader.empty.popleft()
+        if not self._turn.batch_is_empty:
+            self._client.observe(batch)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        steps = trainer.global_step - self._round_began
+        # Before min_epochs, Lightning trains on although should_stop is set.
+        stops = (
+            trainer.should_stop and trainer.fit_loop._can_stop_early
+        ) or 0 <= trainer.max_steps <= trainer.global_step
+        if trainer.is_last_batch or (stops and steps) or steps == self.every_n_steps or self._ends_epoch(trainer):
+            self._end_round(trainer)
+
+    @staticmethod
+    def _ends_epoch(trainer: Trainer) -> bool:
+        return trainer.fit_loop.epoch_loop.batch_progress.current.ready >= trainer.num_training_batches
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._end_round(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._end_round(trainer)
+        for finding in self.outcome.findings:
+            rank_zero_info(f"{finding.subject}: {finding.text}")
+        for statement in self.outcome.privacy:
+            rank_zero_info(f"Privacy: {statement.sentence}")
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._client is not None and self._turn is not None:
+            for statement in self._client.setup.ledger.statements():
+                self._client.setup.ledger.suspend(statement.callback, "training stopped in the middle of a round")
+
+    def _end_round(self, trainer: Trainer) -> None:
+        if self._turn is None or self._client is None:
+            return
+        last = len(self.history) + 1 == self._client.setup.rounds
+        with isolate_rng():
+            report = self._client.end(self._turn, self.history[-1] if self.history else {}, last=last)
+        self._turn = None
+        self.history.append(report.metrics)
+        self.pictures |= report.pictures
+        log_report(trainer, report, upload_private_images=self.upload_private_images)
+
+    @property
+    def state_key(self) -> str:
+        return "fl_lightning"
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain values only, so that the checkpoint loads where this package is not installed."""
+        if self._client is None:
+            return self._saved or {}
+        turn, open_round = self._turn, None
+        if turn is not None:
+            records = {key: dict(record) for key, record in turn.records.items()}
+            open_round = {
+                "received": turn.received,
+                "records": records,
+                "passes": turn.passes,
+                "began": self._round_began,
+            }
+        return {
+            "format_version": FORMAT_VERSION,
+            "seed": self._client.setup.streams.seed,
+            "history": list(self.history),
+            "ledger": self._client.setup.ledger.state_dict(),
+            "callbacks": {callback.key: callback.state_dict() for callback in self._client.callbacks},
+            "open_round": open_round,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict["format_version"] > FORMAT_VERSION:
+            raise UserError("the checkpoint was written by a newer fl-lightning; upgrade it")
+        self._saved = state_dict

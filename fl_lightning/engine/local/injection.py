@@ -1,0 +1,28 @@
+"""A client's module with a server-made module in front of it."""
+
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torch import nn
+
+from fl_lightning.engine.data.batches import map_inputs
+from fl_lightning.engine.local.optimizers import configured_optimizer
+from fl_lightning.engine.local.stand_in import call_step
+
+
+class Injected(LightningModule):
+    """Passes the batch's inputs through `front`, and leaves the rest to the client's own module."""
+
+    def __init__(self, front: nn.Module, host: LightningModule) -> None:
+        super().__init__()
+        self.front = front
+        self.host = host
+
+    def training_step(self, batch: Any, batch_idx: int) -> Any:
+        return call_step(self.host.training_step, map_inputs(batch, self.front), batch_idx)
+
+    def configure_optimizers(self) -> Any:
+        optimizer, schedulers = configured_optimizer(self.host)
+        # They join the first group: the schedulers exist already, and know nothing of a new one.
+        optimizer.param_groups[0]["params"] += [each for each in self.front.parameters() if each.requires_grad]
+        return [optimizer], [vars(config) for config in schedulers]

@@ -1,0 +1,1 @@
+"""One round: the upload, the aggregation, the server's optimizer and the commit."""

@@ -1,0 +1,42 @@
+"""The server's optimizer: FedAvg, FedAvgM and FedAdam (Reddi et al. 2021)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fl_lightning.engine.api.layout import Layout
+from fl_lightning.engine.api.messages import Sum
+from fl_lightning.engine.options import FederationOptions
+
+
+class Aggregator:
+    """A torch optimizer that takes the mean increment as its negative gradient. Buffers are simply averaged."""
+
+    def __init__(self, options: FederationOptions, layout: Layout, device: torch.device) -> None:
+        self.layout = layout
+        self.parameters = torch.zeros(layout.trained_size, dtype=torch.float64, device=device)
+        self.optimizer: torch.optim.Optimizer
+        if options.aggregator == "fedadam":
+            betas = (options.server_momentum, 0.99)
+            self.optimizer = torch.optim.Adam([self.parameters], lr=options.server_lr or 0.01, betas=betas, eps=1e-3)
+        else:
+            momentum = options.server_momentum if options.aggregator == "fedavgm" else 0
+            self.optimizer = torch.optim.SGD([self.parameters], lr=options.server_lr or 1, momentum=momentum)
+
+    def step(self, weights: Tensor, total: Sum) -> Tensor:
+        """The next global weights, computed in float64 and rounded once."""
+        if not total.clients and not total.values.any():
+            return weights
+        split = self.layout.trained_size
+        self.parameters.copy_(weights[:split])
+        self.parameters.grad = -total.values
+        self.optimizer.step()
+        self.parameters.grad = None
+        return self.layout.repair(torch.cat([self.parameters, weights[split:] + total.buffers]).to(weights.dtype))
+
+    def state_dict(self) -> dict[int, Any]:
+        return self.optimizer.state_dict()["state"]
+
+    def load_state_dict(self, state: dict[int, Any]) -> None:
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
