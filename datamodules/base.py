@@ -11,8 +11,8 @@ from fl_lightning.datamodules.corpus import Corpus, Split
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.datamodules.partition import partition, trim
 from fl_lightning.engine.api.streams import Streams
-from fl_lightning.engine.data.loaders import take_public
-from fl_lightning.engine.data.samples import ArraySamples, FederatedData, Samples, Task
+from fl_lightning.engine.data.federated import FederatedData, Task, take_public
+from fl_lightning.engine.data.samples import ArraySamples, Samples
 from fl_lightning.errors import UserError
 from fl_lightning.settings import setting
 

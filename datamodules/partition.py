@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.engine.api.streams import Streams
-from fl_lightning.engine.data.loaders import check_enough
+from fl_lightning.engine.data.federated import check_enough
 
 
 def iid(count: int, clients: int, rng: np.random.Generator) -> list[np.ndarray]:

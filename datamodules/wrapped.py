@@ -10,8 +10,9 @@ from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.datamodules.partition import partition, trim
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.data.batches import inputs_of, labels_of
+from fl_lightning.engine.data.federated import FederatedData, Task
 from fl_lightning.engine.data.loaders import from_loaders
-from fl_lightning.engine.data.samples import FederatedData, Samples, Task
+from fl_lightning.engine.data.samples import Samples
 from fl_lightning.errors import UserError
 
 

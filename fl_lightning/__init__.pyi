@@ -1,6 +1,60 @@
 from .engine.api.callback import FederatedCallback as FederatedCallback
 from .engine.api.contract import Capability as Capability, Contract as Contract, Stage as Stage
+from .engine.api.layout import Entries as Entries, FlatModel as FlatModel, Layout as Layout, flatten as flatten
+from .engine.api.messages import MeanUpdate as MeanUpdate, Message as Message, Sum as Sum
+from .engine.api.reporting import (
+    Finding as Finding,
+    Outcome as Outcome,
+    Reporter as Reporter,
+    RoundReport as RoundReport,
+    Table as Table,
+)
+from .engine.api.results import Adversary as Adversary, AttackResult as AttackResult, Verdict as Verdict
+from .engine.api.scoring import Scoring as Scoring
+from .engine.api.setup import Setup as Setup
+from .engine.api.streams import Stream as Stream, Streams as Streams
+from .engine.api.views import (
+    Commit as Commit,
+    Delivery as Delivery,
+    Notes as Notes,
+    Probe as Probe,
+    Server as Server,
+    Tap as Tap,
+    Turn as Turn,
+    turn_of as turn_of,
+)
+from .engine.bridge.poisson_loader import PoissonLoader as PoissonLoader
 from .engine.bridge.trainer_bridge import TrainerBridge as TrainerBridge
-from .engine.data.samples import FederatedData as FederatedData
+from .engine.data.batches import (
+    inputs_of as inputs_of,
+    labels_of as labels_of,
+    map_inputs as map_inputs,
+    placed as placed,
+    select as select,
+    size_of as size_of,
+)
+from .engine.data.samples import (
+    MIN_PUBLIC as MIN_PUBLIC,
+    ArraySamples as ArraySamples,
+    FederatedData as FederatedData,
+    Samples as Samples,
+    Task as Task,
+)
+from .engine.data.sampling import Batching as Batching, Cohorts as Cohorts
+from .engine.evaluation import Evaluator as Evaluator, class_labels as class_labels, logits_of as logits_of
 from .engine.federation import Federation as Federation
+from .engine.local.guard import Constants as Constants
+from .engine.local.injection import Injected as Injected, trained_parameters as trained_parameters
+from .engine.local.preparation import preview_optimizer as preview_optimizer
+from .engine.local.stand_in import StandInTrainer as StandInTrainer, call_step as call_step, loss_of as loss_of
+from .engine.metrics import example_losses as example_losses
+from .errors import (
+    DivergedError as DivergedError,
+    NotApplicableError as NotApplicableError,
+    RunError as RunError,
+    SettingError as SettingError,
+    UserError as UserError,
+)
+from .privacy.accounting import Gaussian as Gaussian, calibrate as calibrate
+from .privacy.ledger import Claim as Claim, Ledger as Ledger, Statement as Statement
 from .settings import setting as setting

@@ -42,26 +42,26 @@ MOVED: dict[str, tuple[str, ...]] = {
     "callbacks.defenses.dp_sgd": ("callbacks.defenses.dp_sgd.callback",),
     "callbacks.defenses.layerwise": ("callbacks.defenses.dp_sgd.layerwise",),
     "callbacks.defenses.sample_gradients": ("callbacks.defenses.dp_sgd.sample_gradients",),
-    "engine.aggregation": ("engine.round.server_optimizer",),
+    "engine.aggregation": ("engine.round.server_optimizer", "Aggregator=engine.round.server_optimizer:ServerOptimizer"),
     "engine.batches": ("engine.data.batches",),
     "engine.bridge": ("engine.bridge.trainer_bridge",),
     "engine.callback": ("engine.api.callback",),
-    "engine.commit": ("engine.round.commit",),
+    "engine.commit": ("engine.round.commit", "engine.round.outcome"),
     "engine.composition": ("engine.round.composition",),
     "engine.constants": ("engine.local.guard",),
     "engine.contract": ("engine.api.contract",),
     "engine.conv_pool": ("engine.local.stacked.conv_pool",),
-    "engine.data": ("engine.data.samples",),
-    "engine.inbox": ("engine.round.aggregation",),
+    "engine.data": ("engine.data.samples", "engine.data.federated"),
+    "engine.inbox": ("engine.round.aggregation", "Inbox=engine.round.aggregation:Aggregator"),
     "engine.injection": ("engine.local.injection",),
     "engine.layout": ("engine.api.layout",),
-    "engine.loaders": ("engine.data.loaders",),
+    "engine.loaders": ("engine.data.loaders", "engine.data.federated"),
     "engine.messages": ("engine.api.messages",),
     "engine.optimizers": ("engine.local.optimizers",),
     "engine.poisson_loader": ("engine.bridge.poisson_loader",),
     "engine.preparation": ("engine.local.preparation",),
     "engine.reporting": ("engine.api.reporting",),
-    "engine.rounds": ("engine.round.runner",),
+    "engine.rounds": ("engine.round.runner", "engine.api.round_result"),
     "engine.sampling": ("engine.data.sampling",),
     "engine.scoring": ("engine.api.scoring",),
     "engine.sequential": ("engine.local.sequential",),
@@ -96,9 +96,9 @@ def moved_names(released_module: str) -> Callable[[str], Any]:
         if name == "__all__":
             return [*renamed, *(key for home in homes for key in vars(_imported(home)) if not key.startswith("_"))]
         if not name.startswith("__") and not _is_submodule(released_module, name):
-            for home in map(_imported, homes):
-                if hasattr(home, name):
-                    return getattr(home, name)
+            for module in map(_imported, homes):
+                if hasattr(module, name):
+                    return getattr(module, name)
         raise AttributeError(f"module {released_module!r} has no attribute {name!r}")
 
     return lookup

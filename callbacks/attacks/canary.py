@@ -10,16 +10,25 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from fl_lightning.engine.api.callback import FederatedCallback
-from fl_lightning.engine.api.contract import Capability, Contract, Stage
-from fl_lightning.engine.api.messages import Message, Sum
-from fl_lightning.engine.api.reporting import Finding
-from fl_lightning.engine.api.setup import Setup
-from fl_lightning.engine.api.streams import Streams
-from fl_lightning.engine.api.views import Commit, Delivery, Server, turn_of
-from fl_lightning.errors import SettingError, UserError
+from fl_lightning import (
+    Capability,
+    Commit,
+    Contract,
+    Delivery,
+    FederatedCallback,
+    Finding,
+    MeanUpdate,
+    Message,
+    Server,
+    SettingError,
+    Setup,
+    Stage,
+    Streams,
+    UserError,
+    setting,
+    turn_of,
+)
 from fl_lightning.privacy.auditing import epsilon_lower_bound
-from fl_lightning.settings import setting
 
 
 class _Perch(nn.Module):
@@ -86,15 +95,15 @@ class CanaryAudit(FederatedCallback):
 
     def on_broadcast(self, delivery: Delivery) -> None:
         if self._records:
-            if delivery.front is not None:
+            if delivery.injected_module is not None:
                 raise UserError(f"{self.key} cannot run with another callback that injects layers; switch one off")
-            delivery.front = _Perch(self.canaries)
+            delivery.injected_module = _Perch(self.canaries)
 
     def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         turn = turn_of(trainer)
-        if not self._records or turn.client != self._host or not isinstance(turn.delivery.front, _Perch):
+        if not self._records or turn.client != self._host or not isinstance(turn.delivery.injected_module, _Perch):
             return
-        work, weight = turn.batching, turn.delivery.front.unused.weight
+        work, weight = turn.batching, turn.delivery.injected_module.unused.weight
         if work.poisson:
             drawn = turn.streams.private(f"{self.key} {trainer.global_step}").uniform(self.canaries) < work.rate
         else:
@@ -129,7 +138,7 @@ class CanaryAudit(FederatedCallback):
         canary = update.sender - self._setup.cohorts.clients
         return update.values[self._coordinates[canary]].double() if canary >= 0 else None
 
-    def on_release(self, total: Sum, server: Server) -> Tensor | None:
+    def on_release(self, total: MeanUpdate, server: Server) -> Tensor | None:
         if self._sees_updates or not total.clients:
             return None
         return (

@@ -9,16 +9,21 @@ import torch
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
-from fl_lightning.engine.api.callback import FederatedCallback
-from fl_lightning.engine.api.contract import Contract, Stage
-from fl_lightning.engine.api.messages import Message
-from fl_lightning.engine.api.reporting import Finding
-from fl_lightning.engine.api.scoring import Scoring
-from fl_lightning.engine.api.setup import Setup
-from fl_lightning.engine.api.views import Commit, Tap, Turn
-from fl_lightning.engine.data.samples import MIN_PUBLIC
-from fl_lightning.errors import SettingError
-from fl_lightning.settings import setting
+from fl_lightning import (
+    MIN_PUBLIC,
+    Commit,
+    Contract,
+    FederatedCallback,
+    Finding,
+    Message,
+    Scoring,
+    SettingError,
+    Setup,
+    Stage,
+    Tap,
+    Turn,
+    setting,
+)
 
 Strategy = Literal["raw", "stale", "calibrated", "informed", "hold"]
 LEAK_MARGIN = 0.02
@@ -82,7 +87,7 @@ class Eavesdropper(FederatedCallback):
             turn.record(self)["victim"] = turn.trained[turn.layout.injected_size :].clone()
 
     def on_wire(self, message: Message, tap: Tap) -> dict[str, Tensor] | None:
-        if message.sender != self.client or not self.estimates or tap.luck >= self.gamma:
+        if message.sender != self.client or not self.estimates or tap.uniform_draw >= self.gamma:
             return None
         read: dict[str, Callable[[], Tensor]] = {
             "raw": message.vector,

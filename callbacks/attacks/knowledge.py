@@ -7,9 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from fl_lightning.engine.data.batches import inputs_of
-from fl_lightning.engine.data.samples import ArraySamples, Samples
-from fl_lightning.errors import NotApplicableError
+from fl_lightning import ArraySamples, NotApplicableError, Samples, inputs_of
 
 
 @dataclass(frozen=True)

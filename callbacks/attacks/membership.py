@@ -10,19 +10,27 @@ from scipy.stats import binomtest, norm
 from torch import Tensor
 from torchmetrics.functional.classification import binary_auroc, binary_roc
 
-from fl_lightning.engine.api.callback import FederatedCallback
-from fl_lightning.engine.api.contract import Capability, Contract, Stage
-from fl_lightning.engine.api.layout import FlatModel
-from fl_lightning.engine.api.messages import Message
-from fl_lightning.engine.api.reporting import Finding
-from fl_lightning.engine.api.scoring import Scoring
-from fl_lightning.engine.api.setup import Setup
-from fl_lightning.engine.api.views import Server
-from fl_lightning.engine.data.batches import inputs_of, labels_of, placed
-from fl_lightning.engine.data.samples import Samples
-from fl_lightning.engine.evaluation import class_labels, example_losses, logits_of
-from fl_lightning.errors import NotApplicableError
-from fl_lightning.settings import setting
+from fl_lightning import (
+    Capability,
+    Contract,
+    FederatedCallback,
+    Finding,
+    FlatModel,
+    Message,
+    NotApplicableError,
+    Samples,
+    Scoring,
+    Server,
+    Setup,
+    Stage,
+    class_labels,
+    example_losses,
+    inputs_of,
+    labels_of,
+    logits_of,
+    placed,
+    setting,
+)
 
 REFERENCE_MODELS, REFERENCE_STEPS, REFERENCE_BATCH = 2, 150, 32
 FEWEST = 10

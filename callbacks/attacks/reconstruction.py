@@ -8,17 +8,21 @@ import torch
 from scipy.stats import binom
 from torch import Tensor
 
-from fl_lightning import leakage
+from fl_lightning import (
+    ArraySamples,
+    FederatedCallback,
+    Finding,
+    Samples,
+    Scoring,
+    Setup,
+    Table,
+    labels_of,
+    leakage,
+    setting,
+)
 from fl_lightning.callbacks.attacks.knowledge import PixelRange, require_images
-from fl_lightning.engine.api.callback import FederatedCallback
-from fl_lightning.engine.api.reporting import Finding, Table
-from fl_lightning.engine.api.scoring import Scoring
-from fl_lightning.engine.api.setup import Setup
-from fl_lightning.engine.data.batches import labels_of
-from fl_lightning.engine.data.samples import ArraySamples, Samples
 from fl_lightning.leakage.matching import DECOYS
 from fl_lightning.leakage.scores import blind_reconstructions
-from fl_lightning.settings import setting
 
 SIGNIFICANCE = 0.005
 """Re-identification counts as a leak when chance would reach it less often than this."""

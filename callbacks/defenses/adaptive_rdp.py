@@ -6,16 +6,21 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from fl_lightning import (
+    Commit,
+    FederatedCallback,
+    Finding,
+    Gaussian,
+    MeanUpdate,
+    Message,
+    Server,
+    Setup,
+    Turn,
+    UserError,
+    setting,
+)
 from fl_lightning.callbacks.defenses import guarantees, update_clipping
-from fl_lightning.engine.api.callback import FederatedCallback
-from fl_lightning.engine.api.messages import Message, Sum
-from fl_lightning.engine.api.reporting import Finding
-from fl_lightning.engine.api.setup import Setup
-from fl_lightning.engine.api.views import Commit, Server, Turn
-from fl_lightning.errors import UserError
-from fl_lightning.privacy.accounting import Gaussian
 from fl_lightning.privacy.renyi_filter import RenyiFilter
-from fl_lightning.settings import setting
 
 log = logging.getLogger(__name__)
 
@@ -105,11 +110,11 @@ class AdaptiveRDP(FederatedCallback):
         if self._central.clips_again:
             update.values = update_clipping.clipped(update.values, self.clip)
 
-    def on_release(self, total: Sum, server: Server) -> float:
+    def on_release(self, total: MeanUpdate, server: Server) -> float:
         """Returns the share of a full clip's energy that the released mean shows above its noise."""
         deviation = self.noise_multiplier * self.clip
         self._central.release(total, server, deviation)
-        excess = float(total.values.var(correction=0)) - (deviation / self._size) ** 2
+        excess = float(total.values.var(correction=0)) - (deviation / self._central.cohorts.expected_senders) ** 2
         return min(max(len(total.values) * excess / self.clip**2, 0.0), 1.0)
 
     def on_commit(self, commit: Commit) -> None:

@@ -3,15 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from fl_lightning import Claim, Commit, Gaussian, MeanUpdate, Message, Server, Setup, Turn, setting
 from fl_lightning.callbacks.defenses import update_clipping
 from fl_lightning.callbacks.defenses.gaussian import GaussianDefense
 from fl_lightning.callbacks.defenses.guarantees import refuse_batch_norm, warn_of_large_delta
-from fl_lightning.engine.api.messages import Message, Sum
-from fl_lightning.engine.api.setup import Setup
-from fl_lightning.engine.api.views import Commit, Server, Turn
-from fl_lightning.privacy.accounting import Gaussian
-from fl_lightning.privacy.ledger import Claim
-from fl_lightning.settings import setting
 
 
 @dataclass(kw_only=True, eq=False)
@@ -62,7 +57,7 @@ class ClientDP(GaussianDefense):
         if self._central and self._central.clips_again:
             update.values = update_clipping.clipped(update.values, self.clip)
 
-    def on_release(self, total: Sum, server: Server) -> None:
+    def on_release(self, total: MeanUpdate, server: Server) -> None:
         if self._central:
             self._central.release(total, server, self.sigma * self.clip)
 

@@ -5,14 +5,19 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from fl_lightning import (
+    Claim,
+    Commit,
+    FederatedCallback,
+    Ledger,
+    SettingError,
+    Setup,
+    Statement,
+    UserError,
+    calibrate,
+    setting,
+)
 from fl_lightning.callbacks.defenses.guarantees import planned_rounds, refuse_extension
-from fl_lightning.engine.api.callback import FederatedCallback
-from fl_lightning.engine.api.setup import Setup
-from fl_lightning.engine.api.views import Commit
-from fl_lightning.errors import SettingError, UserError
-from fl_lightning.privacy.accounting import calibrate
-from fl_lightning.privacy.ledger import Claim, Ledger, Statement
-from fl_lightning.settings import setting
 
 log = logging.getLogger(__name__)
 

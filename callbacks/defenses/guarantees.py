@@ -5,8 +5,7 @@ import logging
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from fl_lightning.engine.api.setup import Setup
-from fl_lightning.errors import UserError
+from fl_lightning import Setup, UserError
 
 log = logging.getLogger(__name__)
 

@@ -7,13 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fl_lightning.engine.api.callback import FederatedCallback
-from fl_lightning.engine.api.contract import Capability, Contract, Stage
-from fl_lightning.engine.api.messages import Message
-from fl_lightning.engine.api.reporting import Finding
-from fl_lightning.engine.api.setup import Setup
-from fl_lightning.engine.api.views import Commit, Server, Turn
-from fl_lightning.settings import setting
+from fl_lightning import (
+    Capability,
+    Commit,
+    Contract,
+    FederatedCallback,
+    Finding,
+    Message,
+    Server,
+    Setup,
+    Stage,
+    Turn,
+    setting,
+)
 
 SMALLEST_RANGE = 1e-30
 """Updates of zero never saturate, and would zoom in until the step underflows."""
@@ -28,6 +34,13 @@ def encode(values: Tensor, beta: float, bits: int) -> Tensor:
 def decode(codes: Tensor, beta: float, bits: int) -> Tensor:
     """Eq. 6: the middle of each cell. It is affine, so a weighted mean of codes decodes to the mean of the values."""
     return codes.to(torch.float64, copy=True).add_(0.5 - 2 ** (bits - 1)).mul_(2 * beta / 2**bits)
+
+
+def _decoded(message: Message, beta: float, bits: int) -> Tensor:
+    """A sparse message holds each code plus one, and zero for a value that was left out."""
+    if not message.sparse:
+        return decode(message.values, beta, bits)
+    return decode(message.values - 1, beta, bits) * (message.values != 0)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -61,6 +74,7 @@ class DynamicQuantization(FederatedCallback):
 
     def on_federation_start(self, setup: Setup) -> None:
         self.range = self.beta
+        self._summed_as_codes = bool(setup.removers(Capability.INDIVIDUAL_UPDATES))
 
     def announce(self) -> Mapping[str, float]:
         return {"range": self.range}
@@ -69,14 +83,18 @@ class DynamicQuantization(FederatedCallback):
         values, codes = message.values, encode(message.values, self.range, self.bits)
         message.values, message.code_bits = codes, self.bits
         message.flags["saturated"] = float(values.abs().max()) > self.range
-        error = decode(codes, self.range, self.bits).sub_(values)
+        # A sum of codes would not show which values each client left out, so all of them are sent.
+        message.sparse = message.sparse and not self._summed_as_codes
+        if message.sparse:
+            message.values = (codes.long() + 1) * (values != 0)
+        error = _decoded(message, self.range, self.bits).sub_(values)
         turn.record(self).update(saturated=message.flags["saturated"], error=float(error @ error))
 
     def on_decode(self, message: Message, server: Server) -> None:
         self.on_overheard(message, informed=True)
 
     def on_overheard(self, message: Message, informed: bool) -> None:
-        message.values = decode(message.values, self.range if informed else self.beta, self.bits)
+        message.values = _decoded(message, self.range if informed else self.beta, self.bits)
         message.code_bits = None
 
     def on_commit(self, commit: Commit) -> None:

@@ -7,12 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fl_lightning.engine.api.callback import FederatedCallback
-from fl_lightning.engine.api.contract import Capability, Contract, Stage
-from fl_lightning.engine.api.messages import Message
-from fl_lightning.engine.api.reporting import Finding
-from fl_lightning.engine.api.views import Server, Turn
-from fl_lightning.errors import DivergedError
+from fl_lightning import Capability, Contract, DivergedError, FederatedCallback, Finding, Message, Server, Stage, Turn
 
 STEP = 2.0**-32
 """In a ring of 2^64. A 32-bit ring would round an attack's signal away, and pass for protection."""
@@ -24,8 +19,9 @@ class SecureAggregation(FederatedCallback):
     """Each client weighs its update, writes it in fixed point and masks it. The server can read only the sum.
 
     Runs last in the upload. It stops an eavesdropper and any attack on one client's update. It gives no epsilon, and
-    a malicious server still reads images out of the sum. A cohort of one has nobody to hide among. Key agreement and
-    recovery from dropouts are not simulated: each client shares one mask with its neighbour in a ring.
+    a malicious server still reads images out of the sum. A cohort of one has nobody to hide among. Key agreement is
+    not simulated: each client that sends shares one mask with its neighbour in a ring, so the masks cancel as they do
+    once a real protocol has recovered from its dropouts.
 
     Example:
         Federation(callbacks=[SecureAggregation()])
@@ -50,6 +46,7 @@ class SecureAggregation(FederatedCallback):
         masks = self._mask(turn, turn.client) - self._mask(turn, neighbour)
         message.set_vector((values * (turn.share / STEP)).round().long() + masks.to(values.device))
         message.code_bits, message.weighted, message.modular = None, True, True
+        message.sparse = False
 
     def _mask(self, turn: Turn, client: int) -> Tensor:
         rng = turn.streams.shared(self.key, client).numpy

@@ -9,15 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_lightning.engine.api.callback import FederatedCallback
-from fl_lightning.engine.api.contract import Capability, Contract, Stage
-from fl_lightning.engine.api.layout import Entries
-from fl_lightning.engine.api.messages import Message
-from fl_lightning.engine.api.reporting import Finding
-from fl_lightning.engine.api.streams import Stream, Streams
-from fl_lightning.engine.api.views import Server, Turn
-from fl_lightning.errors import UserError
-from fl_lightning.settings import setting
+from fl_lightning import (
+    Capability,
+    Contract,
+    Entries,
+    FederatedCallback,
+    Finding,
+    Message,
+    Server,
+    Stage,
+    Stream,
+    Streams,
+    Turn,
+    UserError,
+    setting,
+)
 
 PIECES_AT_ONCE = 2**18
 

@@ -6,16 +6,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fl_lightning import (
+    Capability,
+    Claim,
+    Commit,
+    Contract,
+    FederatedCallback,
+    Message,
+    Server,
+    SettingError,
+    Setup,
+    Stage,
+    Stream,
+    Turn,
+    setting,
+)
 from fl_lightning.callbacks.defenses.guarantees import refuse_batch_norm
-from fl_lightning.engine.api.callback import FederatedCallback
-from fl_lightning.engine.api.contract import Capability, Contract, Stage
-from fl_lightning.engine.api.messages import Message
-from fl_lightning.engine.api.setup import Setup
-from fl_lightning.engine.api.streams import Stream
-from fl_lightning.engine.api.views import Commit, Server, Turn
-from fl_lightning.errors import SettingError
-from fl_lightning.privacy.ledger import Claim
-from fl_lightning.settings import setting
 
 
 def group_sizes(points: int, groups: int, step: int) -> list[int]:
@@ -91,7 +97,7 @@ class StaircaseResponse(FederatedCallback):
 
     def on_upload(self, message: Message, turn: Turn) -> None:
         message.values = self.respond(message.values, turn.streams.private(self.key, turn.client))
-        message.code_bits = math.ceil(math.log2(self.points))
+        message.code_bits, message.sparse = math.ceil(math.log2(self.points)), False
         turn.record(self)["values"] = len(message.values)
 
     def on_decode(self, message: Message, server: Server) -> None:

@@ -2,13 +2,18 @@
 
 from torch import Tensor
 
-from fl_lightning.engine.api.callback import FederatedCallback
-from fl_lightning.engine.api.contract import Capability, Contract, Stage
-from fl_lightning.engine.api.messages import Sum
-from fl_lightning.engine.api.setup import Setup
-from fl_lightning.engine.api.views import Commit, Server
-from fl_lightning.privacy.accounting import Gaussian
-from fl_lightning.privacy.ledger import Claim
+from fl_lightning import (
+    Capability,
+    Claim,
+    Commit,
+    Contract,
+    FederatedCallback,
+    Gaussian,
+    MeanUpdate,
+    Server,
+    Setup,
+    Stage,
+)
 
 CONTRACT = Contract(
     Stage.CLIP,
@@ -34,7 +39,12 @@ class CentralNoise:
         self.clips_again = bool(distorting)
         """Another defence can raise an update's norm after the client's clip."""
         self.obstacle = None
-        if steering:
+        if rules := setup.removers(Capability.AVERAGING):
+            self.obstacle = (
+                f"{rules[0]} replaces the mean, and one client can move its result by more than the noise allows for."
+                " Switch it off, or use client_dp with noise_at=client"
+            )
+        elif steering:
             self.obstacle = (
                 f"{steering[0]} lets each client steer later rounds by a signal that has no noise. Make it static"
                 " (for a quantizer, zoom_in=1 and zoom_out=1), or use client_dp with noise_at=client"
@@ -49,10 +59,11 @@ class CentralNoise:
         neighbouring = "add or remove" if self.cohorts.poisson else "zero out"
         return Claim(mechanism=mechanism, unit="client", neighbouring=neighbouring, against="global model", delta=delta)  # type: ignore[arg-type]
 
-    def release(self, total: Sum, server: Server, deviation: float) -> None:
+    def release(self, total: MeanUpdate, server: Server, deviation: float) -> None:
         """Noises the sum, even an empty one, and divides by the expected cohort size: the drawn one is a secret."""
-        noise = server.streams.private(self.key).normal_like(total.values)
-        total.values = (total.values * total.clients + deviation * noise) / self.cohorts.size
+        summed = total.released() * total.clients
+        noise = server.streams.private(self.key).normal_like(summed)
+        total.set_released((summed + deviation * noise) / self.cohorts.expected_senders)
 
     def spend(self, commit: Commit, noise_multiplier: float) -> None:
         if self.cohorts.poisson or self.cohorts.size == self.cohorts.clients:

@@ -1,24 +1,16 @@
 """The `fl-lightning` command. Each subcommand is imported only when it runs, so that `--help` is quick."""
 
 import argparse
-import io
 import json
-import logging
-import signal
 import sys
 import textwrap
-import warnings
 from collections.abc import Sequence
-from types import FrameType
 from typing import NoReturn
 
-from fl_lightning.errors import RunError, UserError
+from fl_lightning.app.run.exit_status import Terminated as Terminated, exit_status_of, report_error as report_error
+from fl_lightning.errors import UserError
 
 OVERRIDES = "It takes train's overrides, as key=value. The same command again goes on where it stopped."
-
-
-class Terminated(KeyboardInterrupt):
-    """SIGTERM, which stops a run as Ctrl-C does."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,25 +20,12 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, 2 for a user's mistake, 1 for a failed run, or 128 plus the signal that stopped it."""
-    _set_up_notices()
-    previous = signal.signal(signal.SIGTERM, _terminate)
-    try:
+
+    def command() -> int | None:
         arguments, rest = _parser().parse_known_args(sys.argv[1:] if argv is None else argv)
-        return arguments.command(arguments, _overrides(rest)) or 0
-    except (UserError, RunError) as error:
-        report_error(error)
-        return 2 if isinstance(error, UserError) else 1
-    except KeyboardInterrupt as stop:
-        return 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+        return arguments.command(arguments, _overrides(rest))
 
-
-def report_error(error: Exception) -> None:
-    distributed = sys.modules.get("torch.distributed")
-    # Once the processes have met they refuse a run together, and one message is enough.
-    if not (distributed and distributed.is_initialized() and distributed.get_rank() > 0):
-        print(f"error: {error}", file=sys.stderr)
+    return exit_status_of(command)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -175,23 +154,3 @@ def _report(arguments: argparse.Namespace, overrides: list[str]) -> None:
     from fl_lightning.app.reports.page import compare
 
     compare([*arguments.runs, *overrides], arguments.output)
-
-
-def _terminate(number: int, frame: FrameType | None) -> None:
-    raise Terminated
-
-
-class _Notices(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
-
-
-def _set_up_notices() -> None:
-    from fl_lightning.app.run.train import is_first_process
-
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    logger = logging.getLogger("fl_lightning")
-    logger.handlers, logger.propagate = [_Notices()], False
-    logger.setLevel(logging.INFO if is_first_process() else logging.ERROR)
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"

@@ -6,26 +6,19 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
-from torchmetrics.functional import classification as metrics
 
 from fl_lightning.engine.api.layout import FlatModel
 from fl_lightning.engine.data.batches import inputs_of, labels_of, placed, size_of
-from fl_lightning.engine.data.samples import ArraySamples, Samples, Task
+from fl_lightning.engine.data.federated import Task
+from fl_lightning.engine.data.samples import ArraySamples, Samples
 from fl_lightning.engine.local.stand_in import StandInTrainer, call_step, loss_of
+from fl_lightning.engine.metrics import classification_metrics, example_losses
 from fl_lightning.engine.processes import Processes
 
 BATCH_SIZE = 128
-
-
-def example_losses(logits: Tensor, labels: Tensor) -> Tensor:
-    """Cross-entropy for class ids (N,), and the mean binary cross-entropy for multi-label rows (N, L)."""
-    if labels.ndim == 1:
-        return F.cross_entropy(logits, labels, reduction="none")
-    return F.binary_cross_entropy_with_logits(logits, labels.to(logits.dtype), reduction="none").mean(1)
 
 
 def class_labels(logits: Any, labels: Tensor | None) -> Tensor | None:
@@ -48,31 +41,6 @@ def logits_of(module: LightningModule, inputs: Tensor) -> Tensor | None:
     return output.reshape(len(inputs), -1) if isinstance(output, Tensor) and output.ndim in (1, 2) else None
 
 
-def classification_metrics(logits: Tensor, labels: Tensor, *, medical: bool) -> dict[str, float]:
-    # A diverged model predicts nothing; it must not stop the evaluation of the others.
-    loss, logits, classes = example_losses(logits, labels).mean(), logits.nan_to_num(), logits.shape[1]
-    if labels.ndim == 1:
-        predicted, scores = logits.argmax(1), logits.softmax(1)
-        accuracy = metrics.multiclass_accuracy(predicted, labels, classes, average="micro", validate_args=False)
-        truth = F.one_hot(labels, classes)
-    else:
-        predicted, scores, truth = (logits > 0).long(), logits.sigmoid(), labels
-        accuracy = metrics.binary_accuracy(predicted, labels)
-    result = {"accuracy": float(accuracy), "loss": float(loss)}
-    if not medical:
-        return result
-    # A site may lack a class, and a class that is absent has no recall and no AUC.
-    present = [c for c in range(classes) if truth[:, c].any()]
-    mixed = [c for c in present if not truth[:, c].all()]
-    if labels.ndim == 1:
-        recalls = list(metrics.multiclass_recall(predicted, labels, classes, average=None)[present])
-    else:
-        recalls = [metrics.multiclass_recall(predicted[:, c], labels[:, c], 2) for c in mixed]
-    aucs = [metrics.binary_auroc(scores[:, c], truth[:, c]) for c in mixed]
-    means = {"balanced_accuracy": recalls, "auc": aucs}
-    return result | {name: float(sum(values) / len(values)) for name, values in means.items() if values}
-
-
 class Evaluator:
     """Scores a classifier from its `forward`, and any module by what its validation or test step logs."""
 
@@ -84,7 +52,7 @@ class Evaluator:
         task: Task | None = None,
     ) -> None:
         self.model, self.module, self.autocast = model, module, autocast
-        self.medical = task is not None and task.medical
+        self.task = task
         steps = [name for name in ("validation_step", "test_step") if is_overridden(name, module, LightningModule)]
         self.own_step = steps[0] if steps else None
         self.predictor: Callable[[Tensor], Callable[[Tensor], Tensor]] | None = None
@@ -95,7 +63,9 @@ class Evaluator:
         predictions = self.predict(weights, samples, processes)
         result = self._stepped(weights, samples, self.own_step) if self.own_step else {}
         if predictions is not None:
-            result |= classification_metrics(*predictions, medical=self.medical)
+            result |= classification_metrics(
+                *predictions, medical=self.task is not None and self.task.medical, task=self.task
+            )
         elif "loss" not in result:
             result["loss"] = self.loss(weights, samples)
         return result

@@ -2,37 +2,45 @@
 
 import copy
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.fabric import Fabric
 from lightning.pytorch import LightningModule
+from torch import Tensor
 
 from fl_lightning.engine.api.callback import FederatedCallback
 from fl_lightning.engine.api.contract import Capability
 from fl_lightning.engine.api.layout import FlatModel, flatten
-from fl_lightning.engine.api.reporting import Metrics, Outcome, Reporter, RoundReport, last_values
+from fl_lightning.engine.api.messages import MeanUpdate
+from fl_lightning.engine.api.reporting import Metrics, Outcome, Reporter, RoundReport
 from fl_lightning.engine.api.setup import Setup
 from fl_lightning.engine.api.streams import Streams
+from fl_lightning.engine.api.views import Server, Turn
 from fl_lightning.engine.checkpoint import load_checkpoint, save_checkpoint
-from fl_lightning.engine.data.samples import FederatedData
+from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.engine.data.sampling import Batching
 from fl_lightning.engine.evaluation import Evaluator
 from fl_lightning.engine.local.preparation import cohorts_of, prepare_module
 from fl_lightning.engine.local.stacked.trainer import choose_trainer
+from fl_lightning.engine.metrics import held_out_metrics
 from fl_lightning.engine.options import FederationOptions, LocalWork
 from fl_lightning.engine.processes import Processes
-from fl_lightning.engine.round import commit
+from fl_lightning.engine.round.clients import Clients
+from fl_lightning.engine.round.commit import GroundTruth, play_round
 from fl_lightning.engine.round.composition import Composition
+from fl_lightning.engine.round.outcome import outcome_of
 from fl_lightning.engine.round.runner import RoundRunner
-from fl_lightning.engine.round.server_optimizer import Aggregator
+from fl_lightning.engine.round.server_optimizer import ServerOptimizer
 from fl_lightning.errors import UserError
 from fl_lightning.privacy.ledger import Ledger
 
 
 class Loop:
+    """A simulated federation. It is the host of its rounds."""
+
     def __init__(
         self,
         module: LightningModule,
@@ -63,15 +71,15 @@ class Loop:
             ledger=Ledger(),
             _model=self.model,
             _evaluator=self.evaluator,
-            _composition=self.callbacks,
+            _removers=self.callbacks.removers_table(),
             _public=lambda: data.public,
         )
         precision = fabric.strategy.precision
-        self.engine, trainer = choose_trainer(options.engine, self.model, module, data, self.setup, precision)
-        self.runner = RoundRunner(
-            setup=self.setup, callbacks=self.callbacks, clients=data.clients, trainer=trainer, processes=self.processes
-        )
-        self.aggregator = Aggregator(options, self.model.layout, self.model.device)
+        self.engine, trainer = choose_trainer(options.engine, self.model, data, self.setup, self.callbacks, precision)
+        shared: dict[str, Any] = {"setup": self.setup, "callbacks": self.callbacks, "processes": self.processes}
+        self.clients = Clients(**shared, data=data.clients, trainer=trainer)
+        self.runner = RoundRunner(**shared, clients=self.clients)
+        self.server_optimizer = ServerOptimizer(options, self.model.layout, self.model.device)
         self.weights = self.setup.initial
         self.history: list[Metrics] = []
         for callback in self.callbacks:
@@ -110,69 +118,54 @@ class Loop:
         return outcome
 
     def _round(self, number: int) -> RoundReport:
-        started = time.perf_counter()
+        self._round_started = time.perf_counter()
         streams = Streams(self.setup.streams.seed, number, secure=self.setup.streams.secure)
         cohort = self.setup.cohorts.draw(streams)
         if streams.secure:
             cohort = self.processes.from_first(cohort)
-        result = self.runner.run_round(self.runner.open(number, self.weights, cohort))
-        commit.probe(self.runner, result)
-        report = commit.commit(self.runner, result, self.history[-1] if self.history else {})
-        self.weights = self.aggregator.step(self.weights, result.total)
-        if self.weights.is_cuda:
-            torch.cuda.synchronize(self.weights.device)
-        report.metrics["time/round_seconds"] = time.perf_counter() - started
-
-        last = number == self.options.rounds
-        evaluating = last or number % self.options.eval_every == 0
-        if evaluating:
-            streams.seed_globals("evaluation", device=self.model.device)
-            report.metrics |= self._evaluate()
-        if self.processes.rank == 0:
-            commit.score(
-                self.callbacks,
-                result,
-                report,
-                weights=self.weights,
-                data=self.data,
-                evaluator=self.evaluator,
-                evaluating=evaluating,
-                last=last,
-            )
+        server = self.runner.open(number, self.weights, cohort)
+        self.weights, report = play_round(self.runner, self, server, self.history[-1] if self.history else {})
         return report
 
-    def _evaluate(self) -> Metrics:
-        data, metrics = self.data, {}
-        if data.test is not None:
-            scores = self.evaluator.score(self.weights, data.test, self.processes)
-            metrics = {f"global/{name}": value for name, value in scores.items()}
+    def trained_clients(self, server: Server) -> Iterable[Turn]:
+        return self.clients.train(server)
+
+    def next_weights(self, server: Server, mean: MeanUpdate) -> Tensor:
+        return self.server_optimizer.step(server.weights, mean)
+
+    def replayer(self) -> RoundRunner:
+        return self.runner
+
+    def evaluate(self, server: Server, weights: Tensor) -> Metrics:
+        if weights.is_cuda:
+            torch.cuda.synchronize(weights.device)
+        timing = {"time/round_seconds": time.perf_counter() - self._round_started}
+        if not self._evaluates(server.round):
+            return timing
+        server.streams.seed_globals("evaluation", device=self.model.device)
+        return timing | held_out_metrics(self.evaluator, weights, self.data, self.processes)
+
+    def ground_truth(self, server: Server) -> GroundTruth | None:
         if self.processes.rank > 0:
-            return metrics
-        by_client = {client: self.evaluator.score(self.weights, test) for client, test in data.client_tests.items()}
-        if data.site_names:
-            for client, scores in by_client.items():
-                metrics |= {f"site/{data.site_names[client]}/{name}": value for name, value in scores.items()}
-        if accuracies := [scores["accuracy"] for scores in by_client.values() if "accuracy" in scores]:
-            metrics["clients/mean_accuracy"] = sum(accuracies) / len(accuracies)
-            metrics["clients/worst_accuracy"] = min(accuracies)
-        return metrics
+            return None
+        evaluating, last = self._evaluates(server.round), server.round == self.options.rounds
+        return GroundTruth(data=self.data, evaluator=self.evaluator, evaluating=evaluating, last=last)
+
+    def _evaluates(self, number: int) -> bool:
+        return number == self.options.rounds or number % self.options.eval_every == 0
 
     def outcome(self) -> Outcome:
-        return Outcome(
-            history=list(self.history),
-            privacy=self.setup.ledger.statements(),
-            findings=list(commit.findings(self.callbacks, last_values(self.history))),
-            engine=self.engine,
-        )
+        return outcome_of(self.history, self.callbacks, self.setup.ledger, self.engine)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "round": len(self.history),
             "weights": self.model.layout.named(self.weights),
-            "aggregator": self.aggregator.state_dict(),
+            "aggregator": self.server_optimizer.state_dict(),
             "callbacks": {callback.key: callback.state_dict() for callback in self.callbacks},
             "ledger": self.setup.ledger.state_dict(),
             "history": list(self.history),
+            "client_states": dict(self.clients.states),
         }
 
     def resume(self, path: Path) -> None:
@@ -186,7 +179,8 @@ class Loop:
             raise UserError(f"the run is at round {state['round']}, past federation.rounds={self.options.rounds}")
         self.weights = flatten(state["weights"][name] for name in shapes).to(self.weights)
         self.history = state["history"]
-        self.aggregator.load_state_dict(state["aggregator"])
+        self.clients.states.update(state.get("client_states", {}))
+        self.server_optimizer.load_state_dict(state["aggregator"])
         self.setup.ledger.load_state_dict(state["ledger"])
         for callback in self.callbacks:
             callback.load_state_dict(state["callbacks"][callback.key])

@@ -12,6 +12,7 @@ class FederationOptions(Settings):
     clients: int = setting(5, "Clients that share the training data; data that comes by site sets this", at_least=1)
     clients_per_round: int | None = setting(None, "Cohort size, or its mean under Poisson; null: all", at_least=1)
     sampling: Literal["fixed", "poisson"] = setting("fixed", "How a round's cohort is drawn")
+    dropout: float = setting(0.0, "The chance that a chosen client sends nothing", at_least=0, below=1)
     protocol: Literal["flip", "flop"] = setting("flip", "flip sends the increment, flop the whole model")
     aggregator: Literal["fedavg", "fedavgm", "fedadam"] = setting("fedavg", "The server's optimizer")
     server_lr: float | None = setting(None, "The server's step size; null: 1, or 0.01 for fedadam", above=0)

@@ -1,6 +1,7 @@
 """The collectives of a round. With one process each of them is the identity."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -8,6 +9,8 @@ from lightning.fabric import Fabric
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Trainer
 from torch import Tensor
+
+from fl_lightning.errors import DivergedError, UserError
 
 T = TypeVar("T")
 
@@ -35,6 +38,19 @@ class Processes:
     def add_up(self, tensor: Tensor) -> None:
         if self.count > 1:
             dist.all_reduce(tensor)
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Raises one process's refusal or divergence in all of them, so that none is left waiting in a collective."""
+        failure: Exception | None = None
+        try:
+            yield
+        except (DivergedError, UserError) as error:
+            if self.count == 1:
+                raise
+            failure = error
+        if failures := [error for error in self.gather(failure) if error is not None]:
+            raise failures[0]
 
     def my_part(self, groups: Sequence[T], costs: Sequence[float]) -> list[T]:
         """Deals the costliest group to the least busy process, until none is left."""

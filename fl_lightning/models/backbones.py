@@ -41,6 +41,11 @@ class Backbone(nn.Module):
         self.frozen = True
         return self.requires_grad_(False).eval()
 
+    @property
+    def is_constant(self) -> bool:
+        """Spares a privacy guarantee the work of watching a frozen backbone's weights."""
+        return self.frozen
+
     def train(self, mode: bool = True) -> Self:
         return super().train(mode and not self.frozen)
 

@@ -88,6 +88,14 @@ class Ledger:
         if void is not None:
             log.warning("%s gives no guarantee: %s.", key, void)
 
+    def trusts_server(self, key: str) -> bool:
+        """Whether this callback has an account that rests on noise at the server."""
+        return key in self._accounts and self._accounts[key].claim.against == "global model"
+
+    def claims(self, key: str) -> bool:
+        """Whether this callback's account has not been voided."""
+        return self._accounts[key].reason is None
+
     def void(self, key: str, reason: str) -> None:
         self._accounts[key].reason = self._accounts[key].reason or reason
 

@@ -8,17 +8,25 @@ from typing import Literal
 
 from torch import Tensor
 
+from fl_lightning import (
+    Batching,
+    Capability,
+    Contract,
+    Delivery,
+    DivergedError,
+    MeanUpdate,
+    Probe,
+    Scoring,
+    Server,
+    SettingError,
+    Setup,
+    Stage,
+    UserError,
+    setting,
+)
 from fl_lightning.callbacks.attacks.imprint.attackers import Attacker, Designer
 from fl_lightning.callbacks.attacks.imprint.layers import block_of, recover
 from fl_lightning.callbacks.attacks.reconstruction import Attempt, Candidates, ReconstructionAttack
-from fl_lightning.engine.api.contract import Capability, Contract, Stage
-from fl_lightning.engine.api.messages import Sum
-from fl_lightning.engine.api.scoring import Scoring
-from fl_lightning.engine.api.setup import Setup
-from fl_lightning.engine.api.views import Delivery, Probe, Server
-from fl_lightning.engine.data.sampling import Batching
-from fl_lightning.errors import DivergedError, SettingError, UserError
-from fl_lightning.settings import setting
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +120,7 @@ class ImprintAttack(ReconstructionAttack):
         if self.persistent and _targets(delivery.server):
             _plant(self._resident_attacker(delivery.server), delivery.weights, delivery)
 
-    def on_sum(self, total: Sum, server: Server) -> list[Attempt]:
+    def on_sum(self, total: MeanUpdate, server: Server) -> list[Attempt]:
         if not self.persistent or server.round not in self.rounds or not _targets(server):
             return []
         attacker = self._resident_attacker(server)
@@ -137,9 +145,11 @@ class ImprintAttack(ReconstructionAttack):
 
 
 def _targets(server: Server) -> list[int]:
-    return [client for client in server.cohort if client not in server.made_up]
+    return [client for client in server.cohort if client not in server.synthetic_clients]
 
 
 def _plant(attacker: Attacker, weights: Tensor, delivery: Delivery) -> None:
     targets, delivery.weights = _targets(delivery.server), weights
-    delivery.front = attacker.front(targets.index(delivery.client) if delivery.client in targets else 0, len(targets))
+    delivery.injected_module = attacker.front(
+        targets.index(delivery.client) if delivery.client in targets else 0, len(targets)
+    )

@@ -9,15 +9,21 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from fl_lightning import (
+    Batching,
+    Samples,
+    StandInTrainer,
+    Streams,
+    call_step,
+    inputs_of,
+    logits_of,
+    loss_of,
+    map_inputs,
+    placed,
+    preview_optimizer,
+)
 from fl_lightning.callbacks.attacks.imprint.layers import Bins, PublishedImprint, TunedImprint
 from fl_lightning.callbacks.attacks.knowledge import PixelRange, Response
-from fl_lightning.engine.api.streams import Streams
-from fl_lightning.engine.data.batches import inputs_of, map_inputs, placed
-from fl_lightning.engine.data.samples import Samples
-from fl_lightning.engine.data.sampling import Batching
-from fl_lightning.engine.evaluation import logits_of
-from fl_lightning.engine.local.preparation import preview_optimizer
-from fl_lightning.engine.local.stand_in import StandInTrainer, call_step, loss_of
 
 PAPER_SCALE, RESCALED, LARGE_SCALE = 500, 1e6, 1e9
 """At a large scale one gradient throws a row out of every image's reach, so later steps cannot blur it."""

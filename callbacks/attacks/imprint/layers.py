@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fl_lightning import Stream
 from fl_lightning.callbacks.attacks.knowledge import PixelRange
-from fl_lightning.engine.api.streams import Stream
 
 STANDS_OUT = 4.5
 SPARE_ROWS = 4

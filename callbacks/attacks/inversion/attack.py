@@ -10,20 +10,28 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from fl_lightning import (
+    Capability,
+    Commit,
+    Contract,
+    Message,
+    NotApplicableError,
+    Scoring,
+    Server,
+    Setup,
+    Stage,
+    class_labels,
+    example_losses,
+    inputs_of,
+    labels_of,
+    logits_of,
+    preview_optimizer,
+    setting,
+)
 from fl_lightning.callbacks.attacks.inversion import gradient_matching
 from fl_lightning.callbacks.attacks.inversion.soft_gates import SoftGates
 from fl_lightning.callbacks.attacks.knowledge import Response
 from fl_lightning.callbacks.attacks.reconstruction import Attempt, Candidates, ReconstructionAttack
-from fl_lightning.engine.api.contract import Capability, Contract, Stage
-from fl_lightning.engine.api.messages import Message
-from fl_lightning.engine.api.scoring import Scoring
-from fl_lightning.engine.api.setup import Setup
-from fl_lightning.engine.api.views import Commit, Server
-from fl_lightning.engine.data.batches import inputs_of, labels_of
-from fl_lightning.engine.evaluation import class_labels, example_losses, logits_of
-from fl_lightning.engine.local.preparation import preview_optimizer
-from fl_lightning.errors import NotApplicableError
-from fl_lightning.settings import setting
 
 log = logging.getLogger(__name__)
 

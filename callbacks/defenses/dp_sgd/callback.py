@@ -11,22 +11,27 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 from torch.utils.data import DataLoader
 
+from fl_lightning import (
+    Batching,
+    Capability,
+    Claim,
+    Commit,
+    Constants,
+    Contract,
+    Gaussian,
+    Injected,
+    PoissonLoader,
+    Setup,
+    Stage,
+    StandInTrainer,
+    UserError,
+    flatten,
+    setting,
+    turn_of,
+)
 from fl_lightning.callbacks.defenses.dp_sgd import sample_gradients
 from fl_lightning.callbacks.defenses.gaussian import GaussianDefense
 from fl_lightning.callbacks.defenses.guarantees import refuse_batch_norm, warn_of_large_delta
-from fl_lightning.engine.api.contract import Capability, Contract, Stage
-from fl_lightning.engine.api.layout import flatten
-from fl_lightning.engine.api.setup import Setup
-from fl_lightning.engine.api.views import Commit, turn_of
-from fl_lightning.engine.bridge.poisson_loader import PoissonLoader
-from fl_lightning.engine.data.sampling import Batching
-from fl_lightning.engine.local.guard import Constants
-from fl_lightning.engine.local.injection import Injected
-from fl_lightning.engine.local.stand_in import StandInTrainer
-from fl_lightning.errors import UserError
-from fl_lightning.privacy.accounting import Gaussian
-from fl_lightning.privacy.ledger import Claim
-from fl_lightning.settings import setting
 
 
 def thesis_score(sigma: float, records: int, batch_size: int, rounds: int, delta: float) -> float:
@@ -93,6 +98,11 @@ class DPSGD(GaussianDefense):
         if not first.poisson and first.uses_per_pass is None:
             obstacle = (
                 "the loader may use a record any number of times; use a plain DataLoader, or DPSGD.poisson(loader)"
+            )
+        if senders := setup.removers(Capability.POST_PROCESSING):
+            obstacle = (
+                f"{senders[0]} uploads extra tensors, which may hold records without noise. If it computes them from"
+                " the trained weights alone, its contract can say so with keeps={Capability.POST_PROCESSING}"
             )
 
         def schedules(rounds: int) -> Iterator[tuple[float, int]]:

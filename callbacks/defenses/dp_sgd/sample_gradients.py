@@ -12,10 +12,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torchmetrics import Metric
 
+from fl_lightning import Injected, call_step, loss_of, select, size_of
 from fl_lightning.callbacks.defenses.dp_sgd import layerwise
-from fl_lightning.engine.data.batches import select, size_of
-from fl_lightning.engine.local.injection import Injected
-from fl_lightning.engine.local.stand_in import call_step, loss_of
 
 log = logging.getLogger(__name__)
 

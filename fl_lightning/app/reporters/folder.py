@@ -15,7 +15,7 @@ from fl_lightning.app.reports.page import runs_page
 from fl_lightning.app.run.folder import RunFolder, json_bytes
 from fl_lightning.app.run.summary import summarize
 from fl_lightning.engine.api.reporting import Metrics, Outcome, Reporter, RoundReport
-from fl_lightning.engine.data.samples import FederatedData
+from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.errors import RunError
 from fl_lightning.files import replacing, write_file
 

@@ -14,7 +14,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from fl_lightning.engine.data.samples import ArraySamples, FederatedData
+from fl_lightning.engine.data.federated import FederatedData
+from fl_lightning.engine.data.samples import ArraySamples
 
 History = Sequence[Mapping[str, Any]]
 

@@ -19,7 +19,8 @@ from fl_lightning.datamodules.named import NAMED, NamedDataModule
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.datamodules.wrapped import WrappedDataModule, infer_task
 from fl_lightning.engine.api.streams import Streams
-from fl_lightning.engine.data.samples import ArraySamples, Federable, FederatedData, Task
+from fl_lightning.engine.data.federated import Federable, FederatedData, Task
+from fl_lightning.engine.data.samples import ArraySamples
 from fl_lightning.errors import UserError, unknown
 from fl_lightning.models import NETWORKS, Classifier, build_network
 from fl_lightning.models.backbones import HUBS, Backbone, load_backbone

@@ -19,6 +19,7 @@ def summarize(outcome: Outcome, finished: bool) -> dict[str, Any]:
         "engine": outcome.engine,
         "best_of_last_5": {name: max([row[name] for row in history if name in row][-5:]) for name in accuracies},
         "privacy": [statement.as_dict() for statement in outcome.privacy],
+        "attacks": [result.as_dict() for result in outcome.attacks],
         "findings": [asdict(finding) for finding in _findings(outcome, summary)],
     }
 

@@ -1,7 +1,6 @@
 """The `train` command: from a config to a run folder."""
 
 import logging
-import os
 import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -11,6 +10,7 @@ from typing import Any, cast
 
 from fl_lightning.app.config.files import leaves, load_layers, merged, read_yaml
 from fl_lightning.app.config.schema import Config, values_of
+from fl_lightning.app.run.exit_status import is_first_process
 from fl_lightning.app.run.folder import RunFolder, default_path, locked
 from fl_lightning.errors import RunError, UserError
 
@@ -29,11 +29,6 @@ CHANGEABLE_ON_RESUME = (
     "model.feature_cache",
     "wandb.",
 )
-
-
-def is_first_process() -> bool:
-    """Known from the launcher's environment, before any process group exists."""
-    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
 
 
 def train(configs: Sequence[str], overrides: Sequence[str]) -> None:

@@ -15,8 +15,9 @@ from typing import Any
 
 from fl_lightning.app.config.files import merged, read_yaml, to_yaml
 from fl_lightning.app.config.schema import Config
+from fl_lightning.app.run.exit_status import exit_status_of
 from fl_lightning.app.run.folder import LOCK, RunFolder, locked
-from fl_lightning.app.run.train import CHANGEABLE_ON_RESUME, changed_keys
+from fl_lightning.app.run.train import CHANGEABLE_ON_RESUME, changed_keys, resume, train
 from fl_lightning.app.studies.inputs import inputs_digest
 from fl_lightning.errors import UserError
 from fl_lightning.files import write_file
@@ -140,8 +141,6 @@ def _failure(trial: Trial, root: Path, status: int) -> Result:
 
 
 def _work(trial: Trial, root: Path, threads: int, environment: dict[str, str]) -> None:
-    from fl_lightning.app.cli import main
-
     os.environ.clear()
     os.environ.update(
         {name: value for name, value in environment.items() if name not in ("WANDB_RUN_ID", "WANDB_SERVICE")}
@@ -153,11 +152,11 @@ def _work(trial: Trial, root: Path, threads: int, environment: dict[str, str]) -
     threads = trial.config.get("fabric", {}).get("threads") or threads
     placement = ["fabric.devices=1", "fabric.num_nodes=1", f"fabric.threads={threads}", f"wandb.group={root.name}"]
     if folder.config.exists():
-        sys.exit(main(["train", "--resume", str(folder.path), *placement]))
+        sys.exit(exit_status_of(lambda: resume(str(folder.path), [], placement)))
     if digest := inputs_digest(trial.config):
         write_file(root / f"{trial.name}.inputs", digest.encode())
     write_file(config, to_yaml(trial.config).encode())
     try:
-        sys.exit(main(["train", "--config", str(config), f"output_dir={folder.path}", *placement]))
+        sys.exit(exit_status_of(lambda: train([str(config)], [f"output_dir={folder.path}", *placement])))
     finally:
         config.unlink()

@@ -1,37 +1,45 @@
-"""The base class of every defence and attack."""
+"""The base class of every defence, attack and algorithm."""
 
-from __future__ import annotations
-
+import pkgutil
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
 
 from fl_lightning.engine.api.contract import Contract
+from fl_lightning.engine.api.messages import MeanUpdate, Message
+from fl_lightning.engine.api.reporting import Finding
+from fl_lightning.engine.api.results import Adversary, AttackResult, result_from_metrics
+from fl_lightning.engine.api.scoring import Scoring
+from fl_lightning.engine.api.setup import Setup
+from fl_lightning.engine.api.streams import Streams
+from fl_lightning.engine.api.views import Commit, Delivery, Probe, Server, Tap, Turn
 from fl_lightning.errors import UserError, unknown
 from fl_lightning.settings import Settings
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from fl_lightning.engine.api.messages import Message, Sum
-    from fl_lightning.engine.api.reporting import Finding
-    from fl_lightning.engine.api.scoring import Scoring
-    from fl_lightning.engine.api.setup import Setup
-    from fl_lightning.engine.api.streams import Streams
-    from fl_lightning.engine.api.views import Commit, Delivery, Probe, Server, Tap, Turn
+ADVERSARY_BY_HOOK = {
+    "on_probe": Adversary.MALICIOUS_SERVER,
+    "on_broadcast": Adversary.MALICIOUS_SERVER,
+    "on_receive": Adversary.CURIOUS_SERVER,
+    "on_sum": Adversary.CURIOUS_SERVER,
+    "on_wire": Adversary.EAVESDROPPER,
+    "on_local_end": Adversary.CURIOUS_SERVER,
+}
+"""Who an attack that does not say so is taken for: the first of these whose hook it has."""
 
 
 class FederatedCallback(Settings, Callback):
-    """A defence or an attack, for `Federation` or a stock `Trainer`.
+    """A defence, an attack or an algorithm, for `Federation` or a stock `Trainer`.
 
     Subclasses are `@dataclass(kw_only=True, eq=False)`, declare a `contract`, and override the hooks that they
-    need. Lightning's own training hooks run during each client's local training.
+    need. Lightning's own training hooks run during each client's local training, where `turn_of(trainer)` gives the
+    client's turn.
 
     Only `on_federation_start`, `load_state_dict` and `on_commit` may change the callback. The other hooks run in
-    whichever process trains a client, and again in replays. They write the message or the client's record, or
-    return what they saw; `on_commit` and `on_score` get all of that, gathered in client order.
+    whichever process trains a client, and again in replays. They write the message, the client's record or its state,
+    or return what they saw; `on_commit` and `on_score` get all of that, gathered in client order.
     """
 
     key: str
@@ -51,6 +59,7 @@ class FederatedCallback(Settings, Callback):
 
     @property
     def contract(self) -> Contract:
+        """The callback's kind, its place in the round, and its effect on the others."""
         return Contract()
 
     @property
@@ -58,67 +67,188 @@ class FederatedCallback(Settings, Callback):
         return f"fl_lightning.{self.key}"
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        from fl_lightning.engine.bridge.trainer_bridge import TrainerBridge
-
         if stage == "fit":
-            TrainerBridge.attach(trainer)
+            # Found by its public name: the bridge is built on this class, and only a stock Trainer needs it.
+            pkgutil.resolve_name("fl_lightning:TrainerBridge").attach(trainer)
 
     def on_federation_start(self, setup: Setup) -> None:
-        """Checks the set-up, raising `UserError`, and resets the callback's state."""
+        """Checks the set-up, raising `UserError`, and resets the callback's state.
+
+        Args:
+            setup: The protocol, the architecture, the public data and the ledger.
+        """
 
     def on_resume(self, setup: Setup) -> None:
-        """Follows `on_federation_start` and `load_state_dict` when a run goes on from a checkpoint."""
+        """Follows `on_federation_start` and `load_state_dict` when a run goes on from a checkpoint.
+
+        Args:
+            setup: As in `on_federation_start`.
+        """
 
     def announce(self) -> Mapping[str, float]:
         """Server: numbers that go to every client beside the model. `range` is the largest value a message holds."""
         return {}
 
+    def broadcast_extras(self) -> Mapping[str, Tensor]:
+        """Server: named tensors that go to every client beside the model, and arrive in `turn.delivery.extras`."""
+        return {}
+
+    def extra_shapes(self) -> Mapping[str, Sequence[int]]:
+        """The name and shape of each tensor that clients upload beside their update, by setting `turn.extras`.
+
+        They travel inside the message, so they are clipped, noised, masked, tapped and counted with it. Their mean
+        arrives in `MeanUpdate.extras`.
+        """
+        return {}
+
     def on_sample(self, cohort: Sequence[int], streams: Streams) -> Mapping[int, Callable[[], Tensor]]:
-        """Made-up clients that join the round, with ids past the real ones. Each uploads the increment it returns."""
+        """Synthetic clients that join the round, with ids past the real ones. Each uploads the increment it returns.
+
+        Args:
+            cohort: The real clients of this round.
+            streams: The round's random streams.
+        """
         return {}
 
     def on_broadcast(self, delivery: Delivery) -> None:
-        """Server: may replace one client's weights, or put a module in front of its model."""
+        """Server: may replace one client's weights or extras, or inject a module in front of its model.
+
+        Args:
+            delivery: What this client is about to be sent.
+        """
 
     def on_local_end(self, turn: Turn) -> None:
-        """Client: training is over. The place to keep ground truth for the scorer in `turn.record(self)`."""
+        """Client: training is over. The place to set `turn.extras`, or keep ground truth in `turn.record(self)`.
+
+        Args:
+            turn: The client's part in this round.
+        """
 
     def on_upload(self, message: Message, turn: Turn) -> None:
-        """Client: changes the message, at the declared stage."""
+        """Client: changes the message, at the declared stage.
+
+        Args:
+            message: The upload as the earlier stages left it.
+            turn: The client's part in this round.
+        """
 
     def on_wire(self, message: Message, tap: Tap) -> Any:
-        """Outsider: sees a copy of the message as it travels."""
+        """Outsider: sees a message as it travels. What it returns goes to `notes.tapped`.
+
+        Args:
+            message: A copy of the message.
+            tap: What else an outsider has.
+        """
 
     def on_overheard(self, message: Message, informed: bool) -> None:
-        """Undoes `on_upload` as far as an outsider can: from public settings, or also the downlink if `informed`."""
+        """Undoes `on_upload` as far as an outsider can.
+
+        Args:
+            message: The outsider's copy, to change in place.
+            informed: Whether it knows what the downlink announced, or only the public settings.
+        """
 
     def on_mix(self, messages: list[Message], server: Server) -> None:
-        """Shuffler: changes the cohort's messages. The contract must need WHOLE_COHORT."""
+        """Shuffler: changes the cohort's messages. The contract must need WHOLE_COHORT.
+
+        Args:
+            messages: One for each client, in the cohort's order.
+            server: The server's view of the round.
+        """
 
     def on_decode(self, message: Message, server: Server) -> None:
-        """Server: undoes `on_upload`, on one message or, where those are hidden, on their weighted mean."""
+        """Server: undoes `on_upload`.
+
+        Args:
+            message: One client's message or, where those are hidden, their weighted mean.
+            server: The server's view of the round.
+        """
 
     def on_receive(self, update: Message, server: Server) -> Any:
-        """Server: sees one client's decoded increment. Not called where individual updates are hidden."""
+        """Server: sees one update, unless those are hidden. What it returns goes to `notes.received`.
 
-    def on_sum(self, total: Sum, server: Server) -> Any:
-        """Server: sees a copy of the mean increment, before its own noise."""
+        Args:
+            update: The client's decoded increment. An attack gets a copy.
+            server: The server's view of the round.
+        """
 
-    def on_release(self, total: Sum, server: Server) -> Any:
-        """Server: changes the mean increment before the server's optimizer takes it."""
+    def on_aggregate(self, updates: Tensor, server: Server) -> Tensor:
+        """Server: an aggregation rule. It returns the one increment that takes the place of the weighted mean.
+
+        Args:
+            updates: The decoded increments, one row for each client in `server.cohort`, in float64.
+            server: The server's view of the round. `server.share(client)` is a client's weight.
+        """
+        raise NotImplementedError
+
+    def on_sum(self, total: MeanUpdate, server: Server) -> Any:
+        """Server: sees the mean increment, before its own noise. What it returns goes to `notes.summed`.
+
+        Args:
+            total: A copy of the mean.
+            server: The server's view of the round.
+        """
+
+    def on_release(self, total: MeanUpdate, server: Server) -> Any:
+        """Server: changes the mean increment before its optimizer takes it. What it returns goes to `notes.released`.
+
+        A callback with a privacy statement goes first, so the others get the mean after the central noise.
+
+        Args:
+            total: The mean. An attack gets a copy.
+            server: The server's view of the round.
+        """
 
     def on_probe(self, probe: Probe) -> Any:
-        """Server: may replay the round with other models. Runs in every process, before the commit."""
+        """Server: may replay the round with other models, in every process. What it returns goes to `notes.probed`.
+
+        Args:
+            probe: The server's view, and the means to replay.
+        """
 
     def on_commit(self, commit: Commit) -> None:
-        """Advances the callback's state, spends privacy budget and logs. Runs in every process."""
+        """Advances the callback's state, spends privacy budget and logs. Runs in every process.
+
+        Args:
+            commit: The callback's notes of the round, the ledger and the log.
+        """
 
     def on_score(self, scoring: Scoring) -> None:
-        """Compares an adversary's result with the ground truth. Runs in the first process, and may keep tallies."""
+        """Compares an adversary's result with the ground truth. Runs in the first process, and may keep tallies.
+
+        Args:
+            scoring: The callback's notes, the clients' data and the log.
+        """
 
     def findings(self, metrics: Mapping[str, Any]) -> Iterable[Finding]:
-        """Plain words for the closing table, from the last value of each of this callback's metrics."""
+        """Plain words for the closing table.
+
+        Args:
+            metrics: The last value of each of this callback's metrics, without its key.
+        """
         return ()
+
+    @classmethod
+    def audit_settings(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The arguments that a shipped attack runs with in an audit, where they may have to be quicker.
+
+        Args:
+            given: The config's own section for this attack; empty if it has none.
+        """
+        return given
+
+    def attack_results(self, metrics: Mapping[str, Any]) -> Iterable[AttackResult]:
+        """An attack's verdicts, for the terminal, the reports and the audit. By default one, from the metric `leaks`.
+
+        Give the same names in every run: with no metrics, and before training, their verdict is `FAILED`.
+
+        Args:
+            metrics: The last value of each of this callback's metrics, without its key. `worst/leaks` says whether
+                `leaks` was 1 in any round.
+        """
+        if self.contract.attack:
+            adversaries = (adversary for hook, adversary in ADVERSARY_BY_HOOK.items() if overrides(self, hook))
+            yield result_from_metrics(self.key, next(adversaries, Adversary.MODEL_USER), metrics)
 
 
 def overrides(callback: FederatedCallback, hook: str) -> bool:

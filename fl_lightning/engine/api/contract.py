@@ -4,6 +4,8 @@ from collections.abc import Set
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 
+from fl_lightning.errors import UserError
+
 
 class Stage(IntEnum):
     """The places in a round, in order. CLIP to MASK are the steps of the upload."""
@@ -39,14 +41,26 @@ class Capability(Enum):
     NO_BUFFERS = "a message without buffers"
     POISSON_BATCHES = "local batches drawn by Poisson sampling"
     SEVERAL_CLIENTS = "a federation of several clients"
+    AVERAGING = "a server that takes the mean of the updates"
+    POST_PROCESSING = "uploads that depend on a client's records through its trained weights alone"
 
 
 @dataclass(frozen=True)
 class Contract:
     """A callback's place in the round, and its effect on the others.
 
-    A defence is presumed to take away whatever its hooks could break (see `composition.PRESUMED`), so that an
-    unknown callback can never leave a wrong guarantee standing. `keeps` is its promise that it does not.
+    A defence or an algorithm is presumed to take away whatever its hooks could break, so that an unknown callback can
+    never leave a wrong guarantee standing.
+
+    Args:
+        stage: Where its hooks run among the other callbacks'.
+        needs: What it cannot run without.
+        removes: What it takes away from the others.
+        keeps: Its promise that it does not take these away, although its hooks could.
+        attack: It gets copies of what it sees, sits out other attacks' replays, and is a column of an audit.
+        algorithm: It changes training and claims no protection, so an audit keeps it in every row.
+        tests_guarantee: An attack that tests a privacy statement and changes the model. An audit gives it a trial of
+            its own wherever there is a statement.
     """
 
     stage: Stage = Stage.COMMIT
@@ -54,4 +68,9 @@ class Contract:
     removes: Set[Capability] = frozenset()
     keeps: Set[Capability] = frozenset()
     attack: bool = False
-    """An attack gets copies of what it sees, and sits out other attacks' replays."""
+    algorithm: bool = False
+    tests_guarantee: bool = False
+
+    def __post_init__(self) -> None:
+        if self.attack and self.algorithm:
+            raise UserError("a contract is an attack's or an algorithm's, not both")

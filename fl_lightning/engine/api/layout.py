@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 Entries = tuple[tuple[str, tuple[int, ...]], ...]
+EXTRAS_PREFIX = "extras."
 
 
 def entries_of(named: Iterable[tuple[str, Tensor]]) -> Entries:
@@ -20,12 +21,19 @@ def _count(entries: Entries) -> int:
 
 
 def flatten(tensors: Iterable[Tensor]) -> Tensor:
+    """The tensors' values as one vector."""
     return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The names and shapes behind a flat vector. `injected` are layers that the server added for one client."""
+    """The names and shapes behind a flat vector, which holds `injected`, `parameters` and `buffers` in that order.
+
+    Args:
+        parameters: The model's trained parameters.
+        buffers: Those of its buffers that are shared.
+        injected: What one message holds beside the model: layers that the server added, then extra tensors.
+    """
 
     parameters: Entries
     buffers: Entries = ()
@@ -33,6 +41,7 @@ class Layout:
 
     @cached_property
     def injected_size(self) -> int:
+        """The number of values before the model's own."""
         return _count(self.injected)
 
     @cached_property
@@ -42,6 +51,7 @@ class Layout:
 
     @cached_property
     def size(self) -> int:
+        """The length of the whole vector."""
         return self.trained_size + _count(self.buffers)
 
     def named(self, vector: Tensor) -> dict[str, Tensor]:
@@ -49,6 +59,11 @@ class Layout:
         entries = self.injected + self.parameters + self.buffers
         parts = vector.split([math.prod(shape) for _, shape in entries], dim=-1)
         return {name: part.view(part.shape[:-1] + shape) for (name, shape), part in zip(entries, parts, strict=True)}
+
+    def extras_in(self, vector: Tensor) -> dict[str, Tensor]:
+        """Views of a vector's extra tensors, by name."""
+        views, names = self.named(vector), [name for name, _ in self.injected if name.startswith(EXTRAS_PREFIX)]
+        return {name.removeprefix(EXTRAS_PREFIX): views[name] for name in names}
 
     def repair(self, vector: Tensor) -> Tensor:
         """Keeps running variances at or above zero, in place."""

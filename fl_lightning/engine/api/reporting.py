@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fl_lightning.engine.api.results import AttackResult
 from fl_lightning.privacy.ledger import Statement
 
 Metrics = dict[str, Any]
@@ -14,17 +15,27 @@ Metrics = dict[str, Any]
 
 @dataclass(frozen=True)
 class Finding:
-    """One line of the closing table."""
+    """One line of the closing table.
+
+    Args:
+        subject: The line's heading.
+        text: What was found, in whole sentences.
+        alarm: A guarantee was refuted. The command then exits with status 1.
+    """
 
     subject: str
     text: str
     alarm: bool = False
-    """A guarantee was refuted. The command then exits with status 1."""
 
 
 @dataclass(frozen=True)
 class Table:
-    """Rows for a logger's table. A cell is a number, a text or a uint8 picture (H, W, 3)."""
+    """Rows for a logger's table.
+
+    Args:
+        columns: The headings.
+        rows: A cell is a number, a text or a uint8 picture (H, W, 3).
+    """
 
     columns: Sequence[str]
     rows: Sequence[Sequence[Any]]
@@ -32,22 +43,38 @@ class Table:
 
 @dataclass(kw_only=True)
 class RoundReport:
+    """All that one round logged. Pictures and tables may show the clients' examples.
+
+    Args:
+        round: The round's number.
+        metrics: Numbers by name.
+        pictures: uint8 (H, W, 3), by name.
+        tables: By name.
+    """
+
     round: int
     metrics: Metrics = field(default_factory=dict)
     pictures: dict[str, np.ndarray] = field(default_factory=dict)
-    """uint8 (H, W, 3). Pictures and tables may show the clients' examples."""
     tables: dict[str, Table] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
 class Outcome:
-    """A run so far."""
+    """A run so far.
+
+    Args:
+        history: The metrics, one row a round.
+        privacy: Each mechanism's statement.
+        findings: The callbacks' lines for the closing table.
+        engine: What trained the clients: `sequential`, `stacked` or `trainer`.
+        attacks: Each attack's verdicts.
+    """
 
     history: list[Metrics]
-    """One row a round."""
     privacy: list[Statement]
     findings: list[Finding]
     engine: str
+    attacks: list[AttackResult] = field(default_factory=list)
 
     @property
     def metrics(self) -> Metrics:
@@ -65,7 +92,8 @@ class Reporter:
     def on_start(self, outcome: Outcome) -> None:
         """Everything has been checked, and training begins. After a resume the history holds the earlier rounds."""
 
-    def on_round(self, report: RoundReport) -> None: ...
+    def on_round(self, report: RoundReport) -> None:
+        """A round has been committed and scored."""
 
     def on_end(self, outcome: Outcome, finished: bool) -> None:
         """Also called, with `finished` false, when the run stops early."""

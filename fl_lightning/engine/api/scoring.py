@@ -8,20 +8,30 @@ import torch
 from torch import Tensor
 
 from fl_lightning.engine.api.reporting import RoundReport, Table
+from fl_lightning.engine.api.round_result import RoundResult
 from fl_lightning.engine.api.views import Notes
-from fl_lightning.engine.data.samples import FederatedData, Samples
+from fl_lightning.engine.data.federated import FederatedData
+from fl_lightning.engine.data.samples import Samples
 from fl_lightning.engine.evaluation import Evaluator
-from fl_lightning.engine.round.runner import RoundResult
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scoring:
+    """The scorer's view of a round. What an attacker computes must not depend on `data`.
+
+    Args:
+        round: The round's number.
+        evaluating: Whether the global model is evaluated in this round.
+        last: Whether this is the last round.
+        weights: The global model after this round.
+        data: The ground truth: each client's examples, and the held-out sets.
+        evaluator: Measures any weights on any examples.
+    """
+
     round: int
     evaluating: bool
-    """Whether the global model is evaluated in this round."""
     last: bool
     weights: Tensor
-    """The global model after this round."""
     data: FederatedData
     evaluator: Evaluator
     _key: str
@@ -30,6 +40,7 @@ class Scoring:
 
     @property
     def notes(self) -> Notes:
+        """What the callback's hooks recorded or returned in this round."""
         return self._result.notes[self._key]
 
     def trained_on(self, client: int, replay: str | None = None) -> Samples:
@@ -39,10 +50,13 @@ class Scoring:
         return samples if used is None else samples.subset(torch.tensor(used, dtype=torch.long))
 
     def log(self, name: str, value: Any) -> None:
+        """Logs a metric under the callback's key."""
         self._report.metrics[f"{self._key}/{name}"] = value
 
     def log_picture(self, name: str, picture: np.ndarray) -> None:
+        """Logs a uint8 picture (H, W, 3) under the callback's key."""
         self._report.pictures[f"{self._key}/{name}"] = picture
 
     def log_table(self, name: str, table: Table) -> None:
+        """Logs a table under the callback's key."""
         self._report.tables[f"{self._key}/{name}"] = table

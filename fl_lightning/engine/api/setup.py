@@ -1,48 +1,61 @@
 """What every callback may know before training: the protocol, the architecture and the public data."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from fl_lightning.engine.api.callback import FederatedCallback
 from fl_lightning.engine.api.contract import Capability
 from fl_lightning.engine.api.layout import FlatModel, Layout
 from fl_lightning.engine.api.streams import Streams
-from fl_lightning.engine.data.samples import MIN_PUBLIC, Samples
+from fl_lightning.engine.api.views import Keyed
+from fl_lightning.engine.data.federated import MIN_PUBLIC
+from fl_lightning.engine.data.samples import Samples
 from fl_lightning.engine.data.sampling import Batching, Cohorts
 from fl_lightning.engine.evaluation import Evaluator
-from fl_lightning.engine.round.composition import Composition
 from fl_lightning.errors import UserError
 from fl_lightning.privacy.ledger import Ledger
 
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
+    """What every callback may know before training.
+
+    Args:
+        rounds: The planned rounds. None where a stock Trainer has no planned end.
+        protocol: `flip` sends the increment, `flop` the whole model.
+        precision: Lightning's name for the precision of local training.
+        cohorts: How many clients there are, and how a round's are drawn.
+        batchings: Each client's size and local work, which are taken as public.
+        initial: The first global model, as one vector.
+        streams: The run's random streams.
+        ledger: Where a defence opens the account for its privacy statement.
+    """
+
     rounds: int | None
-    """None where a stock Trainer has no planned end."""
     protocol: str
     precision: str
     cohorts: Cohorts
     batchings: Sequence[Batching]
-    """Each client's size and local work, which are taken as public."""
     initial: Tensor
     streams: Streams
     ledger: Ledger
     _model: FlatModel
     _evaluator: Evaluator
-    _composition: Composition
+    _removers: Mapping[Capability, Sequence[str]]
     _public: Callable[[], Samples | None]
 
     @property
     def layout(self) -> Layout:
+        """The names and shapes behind the global model's vector."""
         return self._model.layout
 
     @property
     def device(self) -> torch.device:
+        """Where the model is."""
         return self._model.device
 
     @property
@@ -56,9 +69,9 @@ class Setup:
         FlatModel(clone, with_buffers=bool(self.layout.buffers)).load(weights)
         return clone
 
-    def removers(self, capability: Capability, besides: FederatedCallback | None = None) -> list[str]:
+    def removers(self, capability: Capability, besides: Keyed | None = None) -> list[str]:
         """The keys of the callbacks that take this capability away."""
-        return [key for key in self._composition.removers(capability) if besides is None or key != besides.key]
+        return [key for key in self._removers[capability] if besides is None or key != besides.key]
 
     def public(self, needed_by: str) -> Samples:
         """The attackers' side knowledge."""
@@ -71,14 +84,17 @@ class Setup:
         return samples
 
     def loss(self, weights: Tensor, samples: Samples) -> float:
+        """The mean loss of the model with these weights."""
         return self._evaluator.loss(weights, samples)
 
     def check_client(self, client: int, needed_by: str) -> None:
+        """Refuses a client that does not exist, in the name of the callback `needed_by`."""
         if client >= self.cohorts.clients:
             raise UserError(
                 f"{needed_by}: the victim, client {client}, does not exist; clients are 0 to {self.cohorts.clients - 1}"
             )
 
     def check_rounds(self, rounds: Sequence[int], needed_by: str) -> None:
+        """Refuses rounds past the last one, in the name of the callback `needed_by`."""
         if self.rounds is not None and max(rounds, default=0) > self.rounds:
             raise UserError(f"{needed_by}: attack round {max(rounds)} is past the last round, {self.rounds}")

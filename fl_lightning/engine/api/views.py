@@ -4,35 +4,59 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from fl_lightning.engine.api.callback import FederatedCallback
+from fl_lightning._moved import renamed_fields
 from fl_lightning.engine.api.layout import Layout
-from fl_lightning.engine.api.messages import Message, Sum
+from fl_lightning.engine.api.messages import MeanUpdate, Message
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.data.samples import Samples
 from fl_lightning.engine.data.sampling import Batching
 from fl_lightning.privacy.ledger import Ledger
 
 
+class Keyed(Protocol):
+    """A callback, of which a view needs only the key."""
+
+    key: str
+
+
+@renamed_fields(made_up="synthetic_clients")
 @dataclass(frozen=True, kw_only=True)
 class Server:
-    """What the server knows at the start of a round."""
+    """What the server knows at the start of a round.
+
+    Args:
+        round: The round's number; 1 is the first.
+        cohort: The clients that send an update.
+        weights: The global model. Hooks must not write to it.
+        counts: Each client's weight in the mean, before normalizing.
+        announced: The numbers that go to every client beside the model.
+        synthetic_clients: For each client that a callback added to the cohort, a function that gives its increment.
+        streams: The round's random streams.
+        extras: The tensors that go to every client beside the model, by name.
+        dropped: The clients that were chosen and sent the model, and send nothing back.
+    """
 
     round: int
     cohort: Sequence[int]
     weights: Tensor
-    """The global model. Hooks must not write to it."""
     counts: Mapping[int, int]
-    """Each client's weight in the mean, before normalizing."""
     announced: Mapping[str, float]
-    made_up: Mapping[int, Callable[[], Tensor]]
-    """The increments of the cohort's made-up clients."""
+    synthetic_clients: Mapping[int, Callable[[], Tensor]]
     streams: Streams
+    extras: Mapping[str, Tensor] = field(default_factory=dict)
+    dropped: Sequence[int] = ()
+
+    @property
+    def real_clients(self) -> list[int]:
+        """The cohort without its synthetic clients."""
+        return [client for client in self.cohort if client not in self.synthetic_clients]
 
     def share(self, client: int) -> float:
+        """A client's weight in the mean."""
         return self.counts[client] / self._total
 
     @cached_property
@@ -40,24 +64,55 @@ class Server:
         return sum(self.counts.values())
 
 
+@renamed_fields(front="injected_module")
 @dataclass(kw_only=True)
 class Delivery:
-    """The model on its way to one client."""
+    """The model on its way to one client.
+
+    Args:
+        client: Who gets it.
+        server: The server's view of the round.
+        weights: Assign a new vector to send this client other weights.
+        injected_module: A module that the client's inputs pass first. Its parameters are trained and sent back with
+            the model's, named `front.NAME`. It gets real inputs rather than cached features, unless it has
+            `reads_inputs = False`.
+        extras: The tensors that go with the model, by name. Assign an entry to send this client another.
+    """
 
     client: int
     server: Server
     weights: Tensor
-    """Assign a new vector to send this client other weights."""
-    front: nn.Module | None = None
-    """A module that the client's inputs pass first. Its parameters are trained and sent back with the model's.
+    injected_module: nn.Module | None = None
+    extras: dict[str, Tensor] = field(default_factory=dict)
 
-    It gets real inputs rather than cached features, unless it has `reads_inputs = False`.
-    """
+    @property
+    def nbytes(self) -> int:
+        """Its size on the wire."""
+        injected = self.injected_module.state_dict().values() if self.injected_module is not None else ()
+        tensors = self.weights, *injected, *self.extras.values()
+        return sum(tensor.nbytes for tensor in tensors) + 4 * len(self.server.announced)
 
 
 @dataclass(kw_only=True)
 class Turn:
-    """One client's part in one round, as that client knows it."""
+    """One client's part in one round, as that client knows it.
+
+    Args:
+        client: The client's number.
+        delivery: What the server sent.
+        data: The client's own examples.
+        batching: How they are drawn.
+        layout: The names and shapes behind `received` and `trained`.
+        received: The model as it arrived, as one vector.
+        trained: The model after local training; `received` until then.
+        epochs: The positions in each batch of each epoch.
+        passes: The epochs begun so far.
+        batch_is_empty: The current Poisson draw is empty, and the batch holds a placeholder that must not count.
+        logged: The means of what the module logged in its last epoch.
+        extras: The extra tensors to upload. Set them by `on_local_end`, as `extra_shapes` declared them.
+        planted: Gradients of synthetic records in the current step, one a row, that count like those of real ones.
+        scratch: For what a callback carries between its hooks within the turn. It is never gathered or saved.
+    """
 
     client: int
     delivery: Delivery
@@ -66,25 +121,24 @@ class Turn:
     layout: Layout
     received: Tensor
     trained: Tensor
-    """The client's model after local training; `received` until then."""
     epochs: list[list[Tensor]] = field(default_factory=list)
     passes: int = 0
-    """The epochs begun so far."""
     batch_is_empty: bool = False
-    """The current Poisson draw is empty, and the batch holds a placeholder that must not count."""
     logged: dict[str, float] = field(default_factory=dict)
+    extras: dict[str, Tensor] = field(default_factory=dict)
     records: dict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    states: dict[str, dict[str, Any]] = field(default_factory=dict)
     planted: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    """Gradients of made-up records in the current step, one a row, that count like those of real ones."""
     scratch: dict[str, Any] = field(default_factory=dict)
-    """For what a callback carries between its hooks within the turn. It is never gathered or saved."""
 
     @property
     def streams(self) -> Streams:
+        """The round's random streams."""
         return self.delivery.server.streams
 
     @property
     def cohort(self) -> Sequence[int]:
+        """The clients that send an update in this round."""
         return self.delivery.server.cohort
 
     @property
@@ -92,9 +146,16 @@ class Turn:
         """This client's weight in the mean."""
         return self.delivery.server.share(self.client)
 
-    def record(self, callback: FederatedCallback) -> dict[str, Any]:
+    def record(self, callback: Keyed) -> dict[str, Any]:
         """The callback's record of this client. It goes to `on_commit` and `on_score`, never over the wire."""
         return self.records[callback.key]
+
+    def state(self, callback: Keyed) -> dict[str, Any]:
+        """What this client keeps for the callback between rounds and across a resume: tensors and plain values.
+
+        It is empty in the client's first turn. What a replay writes to it is thrown away.
+        """
+        return self.states.setdefault(callback.key, {})
 
 
 def turn_of(trainer: Any) -> Turn:
@@ -102,31 +163,49 @@ def turn_of(trainer: Any) -> Turn:
     return trainer.federated_turn
 
 
+@renamed_fields(luck="uniform_draw")
 @dataclass(frozen=True, kw_only=True)
 class Tap:
-    """What an outsider on a client's link has: the round's number, its own luck, and the protocol's public code."""
+    """What an outsider on a client's link has.
+
+    Args:
+        round: The round's number.
+        uniform_draw: A number in [0, 1) that belongs to this round and link.
+        decode: Reads a message from public settings alone, or, given True, with what the downlink announced.
+    """
 
     round: int
-    luck: float
-    """A uniform draw that belongs to this round and link."""
+    uniform_draw: float
     decode: Callable[[Message, bool], Tensor]
-    """Reads a message from public settings alone, or, given True, with what the downlink announced."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Probe:
-    """Lets a malicious server try other models on this round's cohort, without training or spending budget."""
+    """Lets a malicious server try other models on this round's cohort, without training or spending budget.
+
+    Args:
+        server: The server's view of the round.
+        batchings: Each client's work in a replay.
+        replay: Runs the round again under a name, altering each delivery, and returns the mean that the server gets.
+    """
 
     server: Server
     batchings: Sequence[Batching]
-    """Each client's work in a replay."""
-    replay: Callable[[str, Callable[[Delivery], None]], Sum]
-    """Runs the round again under a name, altering each delivery, and returns what the server would sum."""
+    replay: Callable[[str, Callable[[Delivery], None]], MeanUpdate]
 
 
 @dataclass
 class Notes:
-    """What one callback's hooks recorded or returned in one round. The dicts are by client, in order."""
+    """What one callback's hooks recorded or returned in one round. The dicts are by client, in order.
+
+    Args:
+        records: Each client's `turn.record(self)`.
+        tapped: What `on_wire` returned.
+        received: What `on_receive` returned.
+        summed: What `on_sum` returned.
+        released: What `on_release` returned.
+        probed: What `on_probe` returned.
+    """
 
     records: dict[int, dict[str, Any]] = field(default_factory=dict)
     tapped: dict[int, Any] = field(default_factory=dict)
@@ -138,11 +217,18 @@ class Notes:
 
 @dataclass(frozen=True, kw_only=True)
 class Commit:
-    """The end of a round, for one callback."""
+    """The end of a round, for one callback.
+
+    Args:
+        round: The round's number.
+        cohort: The clients that sent an update.
+        notes: What the callback's hooks recorded or returned.
+        ledger: Where a defence spends its privacy budget.
+        log: Logs a metric under the callback's key.
+    """
 
     round: int
     cohort: Sequence[int]
     notes: Notes
     ledger: Ledger
     log: Callable[[str, float | str | None], None]
-    """Logs a metric under the callback's key."""

@@ -8,31 +8,34 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
 
 from fl_lightning.engine.api.callback import FederatedCallback
 from fl_lightning.engine.api.contract import Capability
 from fl_lightning.engine.api.layout import FlatModel
+from fl_lightning.engine.api.messages import MeanUpdate
 from fl_lightning.engine.api.reporting import Metrics, RoundReport
 from fl_lightning.engine.api.setup import Setup
 from fl_lightning.engine.api.streams import Streams
-from fl_lightning.engine.api.views import Turn
+from fl_lightning.engine.api.views import Server, Turn
 from fl_lightning.engine.bridge.checks import check_trainer
 from fl_lightning.engine.bridge.data import BatchSamples, batching_of, held_out
 from fl_lightning.engine.data.batches import size_of
-from fl_lightning.engine.data.samples import FederatedData
+from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.engine.data.sampling import Batching, Cohorts
 from fl_lightning.engine.evaluation import Evaluator
 from fl_lightning.engine.local.guard import Constants
 from fl_lightning.engine.local.sequential import SequentialTrainer
 from fl_lightning.engine.options import LocalWork
 from fl_lightning.engine.processes import Processes, on_cpu
-from fl_lightning.engine.round import commit
+from fl_lightning.engine.round.clients import Clients
+from fl_lightning.engine.round.commit import GroundTruth, play_round
 from fl_lightning.engine.round.composition import Composition
 from fl_lightning.engine.round.runner import RoundRunner
 from fl_lightning.errors import UserError
 from fl_lightning.privacy.ledger import Ledger
 
-CHANGING_HOOKS = ("on_upload", "on_decode", "on_receive", "on_mix", "on_release")
+CHANGING_HOOKS = ("on_upload", "on_decode", "on_receive", "on_mix", "on_aggregate", "on_release")
 REPLAYED_EXAMPLES = 256
 """Attacks work on a round's first batches, up to about this many examples."""
 
@@ -78,21 +81,21 @@ class TrainerClient:
             ledger=Ledger(),
             _model=model,
             _evaluator=self.evaluator,
-            _composition=self.callbacks,
+            _removers=self.callbacks.removers_table(),
             _public=lambda: public,
         )
         local = SequentialTrainer(model, spare, trainer.precision_plugin)
-        self.runner = RoundRunner(
-            setup=self.setup, callbacks=self.callbacks, clients=self.data.clients, trainer=local, processes=Processes()
-        )
+        shared: dict[str, Any] = {"setup": self.setup, "callbacks": self.callbacks, "processes": Processes()}
+        self.clients = Clients(**shared, data=self.data.clients, trainer=local)
+        self.runner = RoundRunner(**shared, clients=self.clients)
         self.examples: list[Any] = []
         for callback in self.callbacks:
             callback.on_federation_start(self.setup)
 
     def begin(self, number: int, weights: Any = None) -> Turn:
         weights = self.live.read() if weights is None else weights.to(self.live.device)
-        turn = self.runner.deliver(0, self.runner.open(number, weights, [0]))
-        if turn.delivery.front is not None or turn.delivery.weights is not weights:
+        turn = self.clients.deliver(0, self.runner.open(number, weights, [0]))
+        if turn.delivery.injected_module is not None or turn.delivery.weights is not weights:
             raise UserError("a callback cannot alter the model that a stock Trainer trains; attack on a replay instead")
         self.examples = []
         return turn
@@ -109,43 +112,49 @@ class TrainerClient:
         if self.attacked and sum(map(size_of, self.examples)) * self.ranks.count < REPLAYED_EXAMPLES:
             self.examples.append(on_cpu(batch))
 
-    def end(self, turn: Turn, earlier: Metrics, *, last: bool) -> RoundReport:
-        server, layout = turn.delivery.server, self.live.layout
-        if self.writes_back and FlatModel(self.module).layout.parameters != layout.parameters:
+    def end(self, turn: Turn, earlier: Metrics) -> RoundReport:
+        if self.writes_back and FlatModel(self.module).layout.parameters != self.live.layout.parameters:
             raise UserError("parameters were frozen or unfrozen during training, and would bypass the defences")
         if self.constants is not None:
             self.constants.check()
-        turn.trained = self.live.read()
-        result = self.runner.run_round(server, [turn])
-        weights = turn.trained
+        self._turn = turn
+        turn.trained = self._trained = self.live.read()
+        batches = [batch for part in self.ranks.gather(self.examples) for batch in part] if self.attacked else []
+        self._seen = BatchSamples.of(batches) if batches and self.ranks.rank == 0 else None
+        _, report = play_round(self.runner, self, turn.delivery.server, earlier)
+        report.metrics = self.ranks.from_first(report.metrics)
+        return report
+
+    def trained_clients(self, server: Server) -> list[Turn]:
+        return [self._turn]
+
+    def next_weights(self, server: Server, mean: MeanUpdate) -> Tensor:
+        """Defences write the decoded update back into the Trainer's model."""
+        weights = self._trained
         if self.writes_back:
-            step = result.total.values, result.total.buffers
-            weights = layout.repair((server.weights + torch.cat(step)).to(weights))
+            weights = self.live.layout.repair((server.weights + torch.cat([mean.values, mean.buffers])).to(weights))
         if self.writes_back or self.withholds_buffers:
             weights = self.ranks.from_first(weights.cpu()).to(weights)
             self.live.load(weights, reset_other_buffers=self.withholds_buffers)
+        return weights
 
-        parts = [batch for part in self.ranks.gather(self.examples) for batch in part] if self.attacked else []
-        data = replace(self.data, clients=[BatchSamples.of(parts)])
-        if parts and self.ranks.rank == 0:
-            work = LocalWork(batch_size=turn.batching.batch_size)
-            setup = replace(self.setup, batchings=[Batching.of(len(data.clients[0]), work, poisson=False)])
-            commit.probe(replace(self.runner, setup=setup, clients=data.clients), result)
-        report = commit.commit(self.runner, result, earlier)
-        if parts and self.ranks.rank == 0:
-            evaluator = self.evaluator
-            commit.score(
-                self.callbacks,
-                result,
-                report,
-                weights=weights,
-                data=data,
-                evaluator=evaluator,
-                evaluating=True,
-                last=last,
-            )
-        report.metrics = self.ranks.from_first(report.metrics)
-        return report
+    def replayer(self) -> RoundRunner | None:
+        """A replay trains the spare module once over the round's first batches."""
+        if self._seen is None:
+            return None
+        work = LocalWork(batch_size=self._turn.batching.batch_size)
+        setup = replace(self.setup, batchings=[Batching.of(len(self._seen), work, poisson=False)])
+        return replace(self.runner, setup=setup, clients=replace(self.clients, setup=setup, data=[self._seen]))
+
+    def evaluate(self, server: Server, weights: Tensor) -> Metrics:
+        """The Trainer runs its own validation."""
+        return {}
+
+    def ground_truth(self, server: Server) -> GroundTruth | None:
+        if self._seen is None:
+            return None
+        data, last = replace(self.data, clients=[self._seen]), server.round == self.setup.rounds
+        return GroundTruth(data=data, evaluator=self.evaluator, evaluating=True, last=last)
 
 
 def _unchanged(batch: Any, dataloader_idx: int) -> Any:

@@ -21,8 +21,9 @@ from torch.utils.data import (
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.bridge.poisson_loader import PoissonLoader
 from fl_lightning.engine.data import batches
+from fl_lightning.engine.data.federated import MIN_PUBLIC, public_size
 from fl_lightning.engine.data.loaders import samples_of
-from fl_lightning.engine.data.samples import MIN_PUBLIC, Samples, public_size
+from fl_lightning.engine.data.samples import Samples
 from fl_lightning.engine.data.sampling import Batching
 from fl_lightning.engine.processes import on_cpu
 from fl_lightning.errors import UserError

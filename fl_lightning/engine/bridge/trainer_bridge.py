@@ -9,14 +9,14 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from fl_lightning.engine.api.callback import FederatedCallback
-from fl_lightning.engine.api.reporting import Metrics, Outcome, last_values
+from fl_lightning.engine.api.reporting import Metrics, Outcome
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.api.views import Turn
 from fl_lightning.engine.bridge.client import TrainerClient
 from fl_lightning.engine.bridge.loggers import log_report
 from fl_lightning.engine.bridge.poisson_loader import PoissonLoader
 from fl_lightning.engine.processes import Processes
-from fl_lightning.engine.round import commit
+from fl_lightning.engine.round.outcome import outcome_of
 from fl_lightning.errors import UserError
 from fl_lightning.settings import Settings, setting
 
@@ -59,9 +59,7 @@ class TrainerBridge(Settings, Callback):
         """The metrics, privacy statements and findings of the rounds that have ended."""
         if self._client is None:
             return Outcome(history=[], privacy=[], findings=[], engine="trainer")
-        findings = list(commit.findings(self._client.callbacks, last_values(self.history)))
-        privacy = self._client.setup.ledger.statements()
-        return Outcome(history=list(self.history), privacy=privacy, findings=findings, engine="trainer")
+        return outcome_of(self.history, self._client.callbacks, self._client.setup.ledger, "trainer")
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and self._client is not None:
@@ -91,6 +89,7 @@ class TrainerBridge(Settings, Callback):
     def _restore(self, trainer: Any, client: TrainerClient, saved: dict[str, Any]) -> None:
         self.history = list(saved["history"])
         client.setup.ledger.load_state_dict(saved["ledger"])
+        client.clients.states.update(saved.get("client_states", {}))
         for callback in client.callbacks:
             if callback.key in saved["callbacks"]:
                 callback.load_state_dict(saved["callbacks"][callback.key])
@@ -98,6 +97,7 @@ class TrainerBridge(Settings, Callback):
         if open_round := saved["open_round"]:
             self._turn = trainer.federated_turn = client.begin(len(self.history) + 1, open_round["received"])
             self._turn.records.update({key: dict(record) for key, record in open_round["records"].items()})
+            self._turn.states.update(open_round.get("states", {}))
             self._turn.passes, self._round_began = open_round["passes"], open_round["began"]
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -149,9 +149,8 @@ class TrainerBridge(Settings, Callback):
     def _end_round(self, trainer: Trainer) -> None:
         if self._turn is None or self._client is None:
             return
-        last = len(self.history) + 1 == self._client.setup.rounds
         with isolate_rng():
-            report = self._client.end(self._turn, self.history[-1] if self.history else {}, last=last)
+            report = self._client.end(self._turn, self.history[-1] if self.history else {})
         self._turn = None
         self.history.append(report.metrics)
         self.pictures |= report.pictures
@@ -171,6 +170,7 @@ class TrainerBridge(Settings, Callback):
             open_round = {
                 "received": turn.received,
                 "records": records,
+                "states": turn.states,
                 "passes": turn.passes,
                 "began": self._round_began,
             }
@@ -180,6 +180,7 @@ class TrainerBridge(Settings, Callback):
             "history": list(self.history),
             "ledger": self._client.setup.ledger.state_dict(),
             "callbacks": {callback.key: callback.state_dict() for callback in self._client.callbacks},
+            "client_states": dict(self._client.clients.states),
             "open_round": open_round,
         }
 

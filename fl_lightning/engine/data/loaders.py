@@ -19,7 +19,13 @@ from torch.utils.data import (
 )
 
 from fl_lightning.engine.api.streams import Streams
-from fl_lightning.engine.data.samples import MIN_PUBLIC, DatasetSamples, Federable, FederatedData, Samples, public_size
+from fl_lightning.engine.data.federated import (
+    Federable,
+    FederatedData,
+    check_enough,
+    take_public,
+)
+from fl_lightning.engine.data.samples import DatasetSamples, Samples
 from fl_lightning.errors import UserError
 
 Split = Callable[[Samples], Sequence[Tensor]]
@@ -68,19 +74,6 @@ def from_loaders(source: Any, split: Split, seed: int) -> FederatedData:
     return FederatedData(clients=clients, test=test, public=public)
 
 
-def take_public(validation: Samples | None, test: Samples | None) -> tuple[Samples | None, Samples | None]:
-    """The public split and the test set. The public one comes from the validation set if that is large enough."""
-    if test is None:
-        validation, test = None, validation
-    if validation is not None and len(validation) >= MIN_PUBLIC:
-        return validation.subset(_fixed_order(len(validation))[:500]), test
-    size = public_size(len(test)) if test is not None else 0
-    if test is None or not size:
-        return None, test
-    order = _fixed_order(len(test))
-    return test.subset(order[:size]), test.subset(order[size:].sort().values)
-
-
 def samples_of(source: Any) -> Samples:
     if isinstance(source, Samples):
         return source
@@ -101,13 +94,3 @@ def samples_of(source: Any) -> Samples:
     if not isinstance(chosen, Sequence | Tensor | np.ndarray):
         raise UserError(f"cannot tell which records {type(sampler).__name__} uses; pass a loader over a Subset of them")
     return DatasetSamples(dataset, torch.as_tensor(chosen, dtype=torch.long).unique(), source.collate_fn)
-
-
-def check_enough(samples: int, clients: int) -> None:
-    if clients > samples:
-        raise UserError(f"more clients ({clients}) than training samples ({samples}); lower federation.clients")
-
-
-def _fixed_order(count: int) -> Tensor:
-    """The same for every seed, so that runs are tested on the same examples."""
-    return Streams(0).shared("public").permutation(count)

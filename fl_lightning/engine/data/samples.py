@@ -1,16 +1,15 @@
-"""The data that a federation runs on. Data modules produce it; the engine only indexes it."""
+"""Sets of examples. Data modules produce them; the engine only indexes them."""
 
+import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, Self, runtime_checkable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
-
-MIN_PUBLIC = 100
-"""The fewest examples that make a public split."""
+from torch.utils.data import Subset, default_collate
 
 
 class Samples(ABC):
@@ -20,6 +19,11 @@ class Samples(ABC):
 
     def __len__(self) -> int:
         return len(self.indices)
+
+    @property
+    def patients(self) -> Tensor | None:
+        """A number for each example's patient, the same in every set of a federation. None: they are not known."""
+        return None
 
     @abstractmethod
     def batch(self, positions: Tensor) -> Any:
@@ -50,6 +54,8 @@ class Arrays:
     labels: Tensor
     features: Tensor | None = None
     """A frozen backbone's output for each input. Batches then hold these."""
+    patients: Tensor | None = None
+    """A number for each row's patient, on the CPU."""
 
     def move(self, device: torch.device) -> None:
         self.labels = self.labels.to(device)
@@ -80,6 +86,10 @@ class ArraySamples(Samples):
     def labels(self) -> Tensor:
         return self.arrays.labels[self.indices]
 
+    @property
+    def patients(self) -> Tensor | None:
+        return None if self.arrays.patients is None else self.arrays.patients[self.indices]
+
     def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Unscaled inputs and labels at rows of the shared arrays."""
         features, labels = self.arrays.features, self.arrays.labels
@@ -106,6 +116,16 @@ class DatasetSamples(Samples):
     indices: Tensor
     collate: Callable[[list], Any] = default_collate
 
+    @property
+    def patients(self) -> Tensor | None:
+        """From the dataset's attribute `patients`, which holds an id for each of its items."""
+        dataset, indices = underlying(self.dataset, self.indices)
+        ids = getattr(dataset, "patients", None)
+        if ids is None or not hasattr(ids, "__len__") or len(ids) != len(dataset):
+            return None
+        ids = np.asarray(ids)
+        return torch.tensor([_number_for(ids[index]) for index in indices.tolist()], dtype=torch.long)
+
     def batch(self, positions: Tensor) -> Any:
         return self.collate([self.dataset[index] for index in self.indices[positions].tolist()])
 
@@ -113,51 +133,13 @@ class DatasetSamples(Samples):
         return replace(self, indices=self.indices[positions])
 
 
-@dataclass(frozen=True)
-class Task:
-    """A classification problem."""
-
-    input_shape: tuple[int, ...]
-    class_names: tuple[str, ...]
-    multilabel: bool = False
-    medical: bool = False
-    """Also report balanced accuracy and AUC."""
-
-    @property
-    def classes(self) -> int:
-        return len(self.class_names)
+def underlying(dataset: Any, indices: Tensor) -> tuple[Any, Tensor]:
+    """The dataset beneath any Subsets, and the same items' indices in it."""
+    while isinstance(dataset, Subset):
+        dataset, indices = dataset.dataset, torch.as_tensor(dataset.indices, dtype=torch.long)[indices]
+    return dataset, indices
 
 
-@dataclass(kw_only=True)
-class FederatedData:
-    """Each client's examples, and the held-out sets."""
-
-    clients: Sequence[Samples]
-    test: Samples | None = None
-    public: Samples | None = None
-    """The attackers' side knowledge. No client holds it, and the reported accuracy leaves it out."""
-    client_tests: dict[int, Samples] = field(default_factory=dict)
-    site_names: Sequence[str] = ()
-    task: Task | None = None
-    private: bool = True
-    """Whether these are the user's own examples rather than a published data set."""
-
-    def sets(self) -> list[Samples]:
-        every = [*self.clients, self.test, self.public, *self.client_tests.values()]
-        return [samples for samples in every if samples is not None]
-
-    def arrays(self) -> list[Arrays]:
-        """The distinct tensors behind all the sets."""
-        return list(dict.fromkeys(each.arrays for each in self.sets() if isinstance(each, ArraySamples)))
-
-
-@runtime_checkable
-class Federable(Protocol):
-    """A data module that can share its training set out."""
-
-    def federate(self, clients: int, seed: int) -> FederatedData: ...
-
-
-def public_size(held_out: int) -> int:
-    """How many of so many held-out examples become public: a fifth, from 100 to 500, if 50 are left to test on."""
-    return min(max(held_out // 5, MIN_PUBLIC), 500) if held_out >= MIN_PUBLIC + 50 else 0
+def _number_for(patient_id: object) -> int:
+    """The same at every site and in every process."""
+    return int.from_bytes(hashlib.blake2b(str(patient_id).encode(), digest_size=7).digest())

@@ -1,6 +1,7 @@
 """Draws a round's cohort, and a client's batches."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,17 +14,38 @@ from fl_lightning.engine.options import LocalWork
 
 @dataclass(frozen=True)
 class Cohorts:
-    """`size` of `clients` in each round: exactly, or on average under Poisson sampling."""
+    """How each round's clients are drawn.
+
+    Args:
+        clients: How many there are.
+        size: How many are chosen in a round: exactly, or on average under Poisson sampling.
+        poisson: Whether each is chosen independently.
+        dropout: The chance that a chosen client sends nothing.
+    """
 
     clients: int
     size: int
     poisson: bool = False
+    dropout: float = 0.0
 
     @property
     def rate(self) -> float:
+        """The chance that a client is chosen."""
         return self.size / self.clients
 
+    @property
+    def expected_senders(self) -> float:
+        """The mean number of updates in a round."""
+        return self.size * (1 - self.dropout)
+
+    def dropped(self, streams: Streams, cohort: Sequence[int]) -> set[int]:
+        """The chosen clients that send nothing. Anyone may see who they are, so no guarantee gets credit for it."""
+        if not self.dropout:
+            return set()
+        return {client for client in cohort if float(streams.shared("dropout", client).uniform(1)) < self.dropout}
+
     def draw(self, streams: Streams) -> list[int]:
+        """The clients that are chosen for the streams' round."""
         stream = streams.private("cohort")
         if self.poisson:
             return (stream.uniform(self.clients) < self.rate).nonzero().flatten().tolist()

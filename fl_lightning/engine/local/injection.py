@@ -26,3 +26,11 @@ class Injected(LightningModule):
         # They join the first group: the schedulers exist already, and know nothing of a new one.
         optimizer.param_groups[0]["params"] += [each for each in self.front.parameters() if each.requires_grad]
         return [optimizer], [vars(config) for config in schedulers]
+
+
+def trained_parameters(module: LightningModule) -> dict[str, nn.Parameter]:
+    """The parameters that a training hook's module trains, by their names in `turn.layout`."""
+    named = ((name, parameter) for name, parameter in module.named_parameters() if parameter.requires_grad)
+    return {
+        name.removeprefix("host.") if isinstance(module, Injected) else name: parameter for name, parameter in named
+    }

@@ -5,7 +5,7 @@ from lightning.fabric import Fabric
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from fl_lightning.engine.data.samples import FederatedData
+from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.engine.data.sampling import Batching, Cohorts
 from fl_lightning.engine.local.optimizers import configured_optimizer
 from fl_lightning.engine.local.stand_in import StandInTrainer
@@ -25,7 +25,7 @@ def cohorts_of(options: FederationOptions, data: FederatedData) -> Cohorts:
     for client, samples in enumerate(data.clients):
         if not len(samples):
             raise UserError(f"client {client} has no training examples")
-    return Cohorts(clients, size, poisson=options.sampling == "poisson")
+    return Cohorts(clients, size, poisson=options.sampling == "poisson", dropout=options.dropout)
 
 
 def prepare_module(module: LightningModule, data: FederatedData, fabric: Fabric, batching: Batching) -> None:

@@ -67,7 +67,7 @@ class SequentialTrainer:
         for turn in itertools.chain.from_iterable(groups):
             turn.streams.seed_globals("training", turn.client, self.model.device)
             self.model.load(turn.delivery.weights)
-            front = turn.delivery.front
+            front = turn.delivery.injected_module
             module = self.module if front is None else Injected(front, self.module)
             if self.constants is None and callbacks.needs(Capability.NO_BUFFERS):
                 self.constants = Constants(self.module)

@@ -1,13 +1,16 @@
-"""The server's two routes to a sum: decode each message and add, or add the messages and decode."""
+"""The server's routes to the mean: decode each message and add, add the messages and decode, or apply a rule."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fl_lightning.engine.api.contract import Capability
-from fl_lightning.engine.api.layout import Layout
-from fl_lightning.engine.api.messages import Message, Sum
-from fl_lightning.engine.api.views import Notes, Server
-from fl_lightning.engine.processes import Processes
+from fl_lightning.engine.api.layout import EXTRAS_PREFIX, Layout
+from fl_lightning.engine.api.messages import MeanUpdate, Message
+from fl_lightning.engine.api.setup import Setup
+from fl_lightning.engine.api.views import Notes, Server, Turn
+from fl_lightning.engine.processes import Processes, on_cpu
 from fl_lightning.engine.round.composition import Composition
 from fl_lightning.errors import UserError
 
@@ -15,66 +18,128 @@ Slot = tuple[Layout, str]
 """A running sum's layout, and what it adds up: `increments`, `hidden` or `modular` messages, or `broadcasts`."""
 
 
-class Inbox:
-    """Streams messages into float64 sums, so that memory does not grow with the cohort."""
+class Arrival(NamedTuple):
+    client: int
+    message: Message
+    broadcast: Tensor | None
+    """What this client was sent, where its message holds a whole model (FLOP)."""
 
-    def __init__(self, server: Server, callbacks: Composition, notes: dict[str, Notes]) -> None:
-        self.server, self.callbacks, self.notes = server, callbacks, notes
+
+class Aggregator:
+    """Streams messages into float64 sums, so that memory does not grow with the cohort.
+
+    Only a shuffler or an aggregation rule makes it hold the whole cohort.
+    """
+
+    def __init__(
+        self, server: Server, setup: Setup, callbacks: Composition, notes: dict[str, Notes], processes: Processes
+    ) -> None:
+        self.server, self.setup, self.callbacks = server, setup, callbacks
+        self.notes, self.processes = notes, processes
         self.hidden = bool(callbacks.removers(Capability.INDIVIDUAL_UPDATES))
+        self.rules = callbacks.having("on_aggregate")
+        self.holds_cohort = callbacks.needs(Capability.WHOLE_COHORT) or bool(self.rules)
+        self.held: list[Arrival] = []
         self.sums: dict[Slot, Tensor] = {}
 
-    def add(self, client: int, message: Message, broadcast: Tensor | None) -> None:
-        """`broadcast` is what this client was sent, where its message holds a whole model (FLOP)."""
-        if self.hidden:
-            kind = "modular" if message.modular else "hidden"
-            self._add((message.layout, kind), message.vector(), 1 if message.weighted else self.server.share(client))
-            if broadcast is not None:
-                self._add((message.layout, "broadcasts"), broadcast, self.server.share(client))
+    def add(self, turn: Turn, message: Message) -> None:
+        arrival = Arrival(turn.client, message, turn.received if self.setup.protocol == "flop" else None)
+        if self.holds_cohort:
+            self.held.append(arrival)
+        else:
+            self._accumulate(arrival)
+
+    def finish(self) -> MeanUpdate:
+        """The mean increment over every process's clients."""
+        cohort = self._mixed_cohort() if self.holds_cohort else []
+        if self.rules and cohort:
+            return self._mean_update([self._apply_rule(cohort)])
+        for arrival in self.processes.my_part(cohort, [1] * len(cohort)):
+            self._accumulate(arrival)
+        return self._mean_update(self._weighted_means())
+
+    def _mixed_cohort(self) -> list[Arrival]:
+        parts = self.processes.gather(on_cpu(self.held) if self.processes.count > 1 else self.held)
+        by_client, device = {arrival.client: arrival for part in parts for arrival in part}, self.setup.device
+        arrivals = [by_client[client] for client in self.server.cohort]
+        messages = [arrival.message.to(device) for arrival in arrivals]
+        for client, message in zip(self.server.cohort, messages, strict=True):
+            if self.hidden and not message.weighted:
+                message.set_vector(message.vector().double() * self.server.share(client))
+                message.weighted = True
+        for callback in self.callbacks.having("on_mix"):
+            callback.on_mix(messages, self.server)
+        return [
+            Arrival(client, message, None if broadcast is None else broadcast.to(device))
+            for (client, _, broadcast), message in zip(arrivals, messages, strict=True)
+        ]
+
+    def _accumulate(self, arrival: Arrival) -> None:
+        client, message, broadcast = arrival
+        if not self.hidden:
+            # Rounded to the model's dtype and weighted by a whole number, terms add up exactly in any order.
+            self._running((message.layout, "increments")).add_(self._receive(arrival), alpha=self.server.counts[client])
             return
+        share, kind = self.server.share(client), "modular" if message.modular else "hidden"
+        self._running((message.layout, kind)).add_(message.vector(), alpha=1 if message.weighted else share)
+        if broadcast is not None:
+            self._running((message.layout, "broadcasts")).add_(broadcast, alpha=share)
+
+    def _receive(self, arrival: Arrival) -> Tensor:
+        """One client's increment, after the callbacks have decoded and seen it."""
+        client, message, broadcast = arrival
         self._decode(message)
-        # Rounded to the model's dtype and weighted by a whole number, terms add up exactly in any order.
-        increment = message.vector().to(self.server.weights.dtype)
-        message.set_vector(increment if broadcast is None else increment.double() - broadcast)
-        for callback in reversed(self.callbacks.having("on_receive")):
+        decoded = message.vector().to(self.server.weights.dtype)
+        message.set_vector(decoded if broadcast is None else decoded.double() - broadcast)
+        for callback in self.callbacks.receivers():
             seen = callback.on_receive(message.copy() if callback.contract.attack else message, self.server)
             if seen is not None:
                 self.notes[callback.key].received[client] = seen
-        self._add((message.layout, "increments"), message.vector(), self.server.counts[client])
-
-    def close(self, slots: list[Slot], layout: Layout, processes: Processes) -> Sum:
-        """Adds up `slots`, the sums that any process holds, and returns the mean increment."""
-        for slot in slots:
-            processes.add_up(self._running(slot))
-        if self.hidden and len({each for each, _ in slots}) > 1:
-            raise UserError("the clients' models differ in shape, so their hidden messages cannot be summed")
-        mean = self.server.weights.new_zeros(layout.size, dtype=torch.float64)
-        injected: dict[str, Tensor] = {}
-        for each, kind in slots:
-            if kind == "broadcasts":
-                continue
-            if kind == "increments":
-                part = self.sums[each, kind].div_(sum(self.server.counts.values()))
-            else:
-                part = self._decoded_sum(each, kind)
-            mean += part[each.injected_size :]
-            views = each.named(part) if each.injected else {}
-            injected |= {name: injected.get(name, 0) + views[name] for name, _ in each.injected}
-        split = layout.trained_size
-        return Sum(values=mean[:split], buffers=mean[split:], injected=injected, clients=len(self.server.cohort))
-
-    def _decoded_sum(self, layout: Layout, kind: str) -> Tensor:
-        total = self.sums[layout, kind]
-        message = Message.of(total, layout, sender=None)
-        message.weighted, message.modular = True, kind == "modular"
-        self._decode(message)
-        return message.vector() - self.sums.get((layout, "broadcasts"), 0)
+        return message.vector()
 
     def _decode(self, message: Message) -> None:
         for callback in reversed(self.callbacks.having("on_decode")):
             callback.on_decode(message, self.server)
 
-    def _add(self, slot: Slot, vector: Tensor, weight: float) -> None:
-        self._running(slot).add_(vector, alpha=weight)
+    def _apply_rule(self, cohort: list[Arrival]) -> tuple[Layout, Tensor]:
+        rule, layout = self.rules[0], cohort[0].message.layout
+        if any(arrival.message.layout != layout for arrival in cohort):
+            raise UserError(f"the clients' models differ in shape, so {rule.key} cannot aggregate them")
+        increment = rule.on_aggregate(torch.stack([self._receive(arrival).double() for arrival in cohort]), self.server)
+        if not isinstance(increment, Tensor) or increment.shape != (layout.size,):
+            raise UserError(f"{rule.key}: on_aggregate must return one tensor of shape ({layout.size},)")
+        return layout, increment.double()
+
+    def _weighted_means(self) -> list[tuple[Layout, Tensor]]:
+        """The part of the mean that the clients of each layout make up."""
+        slots = list(dict.fromkeys(slot for part in self.processes.gather(list(self.sums)) for slot in part))
+        for slot in slots:
+            self.processes.add_up(self._running(slot))
+        if self.hidden and len({layout for layout, _ in slots}) > 1:
+            raise UserError("the clients' models differ in shape, so their hidden messages cannot be summed")
+        return [(layout, self._decoded_sum(layout, kind)) for layout, kind in slots if kind != "broadcasts"]
+
+    def _decoded_sum(self, layout: Layout, kind: str) -> Tensor:
+        if kind == "increments":
+            return self.sums[layout, kind].div_(sum(self.server.counts.values()))
+        message = Message.of(self.sums[layout, kind], layout, sender=None)
+        message.weighted, message.modular = True, kind == "modular"
+        self._decode(message)
+        return message.vector() - self.sums.get((layout, "broadcasts"), 0)
+
+    def _mean_update(self, parts: list[tuple[Layout, Tensor]]) -> MeanUpdate:
+        mean = self.server.weights.new_zeros(self.setup.layout.size, dtype=torch.float64)
+        injected: dict[str, Tensor] = {}
+        for layout, part in parts:
+            mean += part[layout.injected_size :]
+            views = layout.named(part) if layout.injected else {}
+            injected |= {name: injected.get(name, 0) + views[name] for name, _ in layout.injected}
+        extras = {
+            name: injected.pop(EXTRAS_PREFIX + name, mean.new_zeros(shape))
+            for name, shape in self.callbacks.extra_shapes()
+        }
+        split, clients = self.setup.layout.trained_size, len(self.server.cohort)
+        return MeanUpdate(values=mean[:split], buffers=mean[split:], injected=injected, clients=clients, extras=extras)
 
     def _running(self, slot: Slot) -> Tensor:
         if slot not in self.sums:

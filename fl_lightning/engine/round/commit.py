@@ -1,26 +1,71 @@
 """What follows a round's release: attacks on replays, the callbacks' commit, and scoring."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
-from fl_lightning.engine.api.messages import Sum
-from fl_lightning.engine.api.reporting import Finding, Metrics, RoundReport
+from fl_lightning.engine.api.messages import MeanUpdate
+from fl_lightning.engine.api.reporting import Metrics, RoundReport
+from fl_lightning.engine.api.round_result import RoundResult
 from fl_lightning.engine.api.scoring import Scoring
-from fl_lightning.engine.api.views import Commit, Probe
-from fl_lightning.engine.data.samples import FederatedData
+from fl_lightning.engine.api.views import Commit, Delivery, Probe, Server, Turn
+from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.engine.evaluation import Evaluator
+from fl_lightning.engine.round.clients import Alter
 from fl_lightning.engine.round.composition import Composition
-from fl_lightning.engine.round.runner import Alter, RoundResult, RoundRunner
+from fl_lightning.engine.round.runner import RoundRunner
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroundTruth:
+    """What attacks are scored against in one round."""
+
+    data: FederatedData
+    evaluator: Evaluator
+    evaluating: bool
+    last: bool
+
+
+class Host(Protocol):
+    """What differs between a simulation and training that happens elsewhere, such as under a stock Trainer."""
+
+    def trained_clients(self, server: Server) -> Iterable[Turn]:
+        """This process's clients, each after its local training."""
+
+    def next_weights(self, server: Server, mean: MeanUpdate) -> Tensor:
+        """The global model after this round."""
+
+    def replayer(self) -> RoundRunner | None:
+        """What runs a malicious server's replays. None: there are none in this process."""
+
+    def evaluate(self, server: Server, weights: Tensor) -> Metrics:
+        """The host's own metrics of the round."""
+
+    def ground_truth(self, server: Server) -> GroundTruth | None:
+        """None: attacks are not scored in this process."""
+
+
+def play_round(runner: RoundRunner, host: Host, server: Server, earlier: Metrics) -> tuple[Tensor, RoundReport]:
+    """A whole round: the next global weights, and the report. `earlier` holds the last round's metrics."""
+    result = runner.run_round(server, host.trained_clients(server))
+    weights = host.next_weights(server, result.mean)
+    if (replayer := host.replayer()) is not None:
+        probe(replayer, result)
+    report = commit(runner, result, earlier)
+    report.metrics |= host.evaluate(server, weights)
+    if (truth := host.ground_truth(server)) is not None:
+        score(runner.callbacks, result, report, weights, truth)
+    return weights, report
 
 
 def probe(runner: RoundRunner, result: RoundResult) -> None:
-    def replay(key: str, name: str, alter: Alter) -> Sum:
+    def replay(key: str, name: str, alter: Alter) -> MeanUpdate:
         replayed = runner.replay(result.server, f"{key}/{name}", alter)
         result.replays[f"{key}/{name}"] = replayed.receipts
-        return replayed.total
+        return replayed.mean
 
     for callback in runner.callbacks.having("on_probe"):
         view = Probe(server=result.server, batchings=runner.setup.batchings, replay=partial(replay, callback.key))
@@ -28,21 +73,17 @@ def probe(runner: RoundRunner, result: RoundResult) -> None:
 
 
 def commit(runner: RoundRunner, result: RoundResult, earlier: Mapping[str, Any]) -> RoundReport:
-    """Advances the callbacks, and starts the round's report. `earlier` holds the last round's byte totals."""
-    server, receipts = result.server, result.receipts
+    """Advances the clients' and the callbacks' state, and starts the round's report."""
+    server, ledger = result.server, runner.setup.ledger
     metrics: Metrics = {"round": server.round, "cohort/size": len(server.cohort)}
-    for name in ("uplink_bytes", "downlink_bytes"):
-        sent = sum(getattr(receipt, name) for receipt in receipts.values())
-        metrics[f"comm/{name}"] = earlier.get(f"comm/{name}", 0) + sent
-    for name in dict.fromkeys(name for receipt in receipts.values() for name in receipt.logged):
-        pairs = [(each.logged[name], server.counts[client]) for client, each in receipts.items() if name in each.logged]
-        mean = sum(value * count for value, count in pairs) / sum(count for _, count in pairs)
-        metrics[f"train/{name.removeprefix('train/')}"] = mean
+    if runner.setup.cohorts.dropout:
+        metrics["cohort/dropped"] = len(server.dropped)
+    metrics |= _traffic(result, earlier) | _training_metrics(result)
 
     def log(key: str, name: str, value: float | str | None) -> None:
         metrics[f"{key}/{name}"] = value
 
-    ledger = runner.setup.ledger
+    runner.clients.keep_states(result.receipts)
     for callback in runner.callbacks.having("on_commit"):
         notes, own_log = result.notes[callback.key], partial(log, callback.key)
         callback.on_commit(Commit(round=server.round, cohort=server.cohort, notes=notes, ledger=ledger, log=own_log))
@@ -50,35 +91,36 @@ def commit(runner: RoundRunner, result: RoundResult, earlier: Mapping[str, Any])
 
 
 def score(
-    callbacks: Composition,
-    result: RoundResult,
-    report: RoundReport,
-    *,
-    weights: Tensor,
-    data: FederatedData,
-    evaluator: Evaluator,
-    evaluating: bool,
-    last: bool,
+    callbacks: Composition, result: RoundResult, report: RoundReport, weights: Tensor, truth: GroundTruth
 ) -> None:
     for callback in callbacks.having("on_score"):
         result.server.streams.seed_globals(f"score {callback.key}", device=weights.device)
         callback.on_score(
             Scoring(
-                round=report.round,
-                evaluating=evaluating,
-                last=last,
-                weights=weights,
-                data=data,
-                evaluator=evaluator,
-                _key=callback.key,
-                _result=result,
-                _report=report,
+                round=report.round, weights=weights, **vars(truth), _key=callback.key, _result=result, _report=report
             )
         )
 
 
-def findings(callbacks: Composition, metrics: Metrics) -> Iterator[Finding]:
-    for callback in callbacks:
-        prefix = f"{callback.key}/"
-        own = {name.removeprefix(prefix): value for name, value in metrics.items() if name.startswith(prefix)}
-        yield from callback.findings(own)
+def _traffic(result: RoundResult, earlier: Mapping[str, Any]) -> Metrics:
+    server, receipts = result.server, result.receipts.values()
+    unanswered = Delivery(client=0, server=server, weights=server.weights, extras=dict(server.extras))
+    sent = {
+        "comm/uplink_bytes": sum(receipt.uplink_bytes for receipt in receipts),
+        "comm/downlink_bytes": sum(receipt.downlink_bytes for receipt in receipts)
+        + len(server.dropped) * unanswered.nbytes,
+    }
+    return {name: earlier.get(name, 0) + count for name, count in sent.items()}
+
+
+def _training_metrics(result: RoundResult) -> Metrics:
+    """What the modules logged, averaged over the cohort."""
+    by_name: dict[str, list[tuple[float, int]]] = {}
+    for client, receipt in result.receipts.items():
+        for name, value in receipt.logged.items():
+            by_name.setdefault(name, []).append((value, result.server.counts[client]))
+    return {
+        f"train/{name.removeprefix('train/')}": sum(value * count for value, count in pairs)
+        / sum(count for _, count in pairs)
+        for name, pairs in by_name.items()
+    }

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from fl_lightning.engine.api.layout import Layout
-from fl_lightning.engine.api.messages import Sum
+from fl_lightning.engine.api.messages import MeanUpdate
 from fl_lightning.engine.options import FederationOptions
 
 
-class Aggregator:
+class ServerOptimizer:
     """A torch optimizer that takes the mean increment as its negative gradient. Buffers are simply averaged."""
 
     def __init__(self, options: FederationOptions, layout: Layout, device: torch.device) -> None:
@@ -24,16 +24,16 @@ class Aggregator:
             momentum = options.server_momentum if options.aggregator == "fedavgm" else 0
             self.optimizer = torch.optim.SGD([self.parameters], lr=options.server_lr or 1, momentum=momentum)
 
-    def step(self, weights: Tensor, total: Sum) -> Tensor:
+    def step(self, weights: Tensor, mean: MeanUpdate) -> Tensor:
         """The next global weights, computed in float64 and rounded once."""
-        if not total.clients and not total.values.any():
+        if not mean.clients and not mean.values.any():
             return weights
         split = self.layout.trained_size
         self.parameters.copy_(weights[:split])
-        self.parameters.grad = -total.values
+        self.parameters.grad = -mean.values
         self.optimizer.step()
         self.parameters.grad = None
-        return self.layout.repair(torch.cat([self.parameters, weights[split:] + total.buffers]).to(weights.dtype))
+        return self.layout.repair(torch.cat([self.parameters, weights[split:] + mean.buffers]).to(weights.dtype))
 
     def state_dict(self) -> dict[int, Any]:
         return self.optimizer.state_dict()["state"]

@@ -137,7 +137,7 @@ def test_records_reach_only_their_own_callback_and_never_the_wire():
     message = spy.rounds[0].tapped[0]
     assert list(spy.rounds[0].records) == [0, 1, 2, 3, 4] and "saturated" not in spy.rounds[0].records[0]
     assert message.values.dtype == torch.uint8 and message.flags == {"saturated": False}
-    assert [each.name for each in fields(Tap)] == ["round", "luck", "decode"]
+    assert [each.name for each in fields(Tap)] == ["round", "uniform_draw", "decode"]
 
 
 def test_an_attack_that_writes_to_what_it_sees_changes_nothing():

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from fl_lightning.engine.api.layout import FlatModel
 from fl_lightning.engine.api.setup import Setup
 from fl_lightning.engine.api.views import Turn
-from fl_lightning.engine.data.samples import ArraySamples, FederatedData
+from fl_lightning.engine.data.federated import FederatedData
+from fl_lightning.engine.data.samples import ArraySamples
 from fl_lightning.engine.local.preparation import preview_optimizer
 from fl_lightning.engine.local.sequential import TRAINING_HOOKS, LocalTrainer, SequentialTrainer
 from fl_lightning.engine.local.stacked.layers import STACKABLE, stacked_forward, stacked_parameters
@@ -30,11 +31,12 @@ STACKS_PER_THREAD = 3
 
 
 def choose_trainer(
-    wanted: str, model: FlatModel, module: LightningModule, data: FederatedData, setup: Setup, precision: Precision
+    wanted: str, model: FlatModel, data: FederatedData, setup: Setup, callbacks: Composition, precision: Precision
 ) -> tuple[str, LocalTrainer]:
     """`auto` stacks whenever it can. The rule never looks at a clock, so a run repeats."""
+    module = setup.architecture
     sequential = SequentialTrainer(model, module, precision)
-    obstacle = _obstacle(module, data, setup._composition, precision)
+    obstacle = _obstacle(module, data, callbacks, precision)
     if wanted == "stacked" and obstacle:
         raise UserError(f"federation.engine=stacked cannot be used: {obstacle}; use auto or sequential")
     if wanted == "sequential" or obstacle:
@@ -102,9 +104,11 @@ class StackedTrainer:
 
     def train(self, groups: Sequence[Sequence[Turn]], callbacks: Composition) -> None:
         self.sequential.train(
-            [[turn for turn in group if turn.delivery.front is not None] for group in groups], callbacks
+            [[turn for turn in group if turn.delivery.injected_module is not None] for group in groups], callbacks
         )
-        stacks = [plain for group in groups if (plain := [turn for turn in group if turn.delivery.front is None])]
+        stacks = [
+            plain for group in groups if (plain := [turn for turn in group if turn.delivery.injected_module is None])
+        ]
         waiting = deque(train_stack(turns, self.network, self.optimizer, self.autocast) for turns in stacks)
         if self.threads == 1:
             _take_steps(waiting)

@@ -1,0 +1,61 @@
+"""Runs a command as a process: its notices, its signals, and the status that it exits with."""
+
+import io
+import logging
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Callable
+from types import FrameType
+
+from fl_lightning.errors import RunError, UserError
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which stops a run as Ctrl-C does."""
+
+
+def is_first_process() -> bool:
+    """Known from the launcher's environment, before any process group exists."""
+    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
+
+
+def exit_status_of(command: Callable[[], int | None]) -> int:
+    """Returns 0, 2 for a user's mistake, 1 for a failed run, or 128 plus the signal that stopped it."""
+    _set_up_notices()
+    previous = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        return command() or 0
+    except (UserError, RunError) as error:
+        report_error(error)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt as stop:
+        return 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def report_error(error: Exception) -> None:
+    distributed = sys.modules.get("torch.distributed")
+    # Once the processes have met they refuse a run together, and one message is enough.
+    if not (distributed and distributed.is_initialized() and distributed.get_rank() > 0):
+        print(f"error: {error}", file=sys.stderr)
+
+
+def _terminate(number: int, frame: FrameType | None) -> None:
+    raise Terminated
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+
+
+def _set_up_notices() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logger = logging.getLogger("fl_lightning")
+    logger.handlers, logger.propagate = [_Notices()], False
+    logger.setLevel(logging.INFO if is_first_process() else logging.ERROR)
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"

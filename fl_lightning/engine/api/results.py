@@ -1,0 +1,92 @@
+"""What an attack found, in a form that reports, sweeps and audits read without knowing the attack."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from typing import Any, Self
+
+
+class Adversary(StrEnum):
+    """Who attacks. It decides which privacy statements cover a result."""
+
+    EAVESDROPPER = "eavesdropper"
+    """Taps a client's uplink."""
+    CURIOUS_SERVER = "curious server"
+    """Follows the protocol, and studies what it receives."""
+    MALICIOUS_SERVER = "malicious server"
+    """Also chooses the model that each client trains."""
+    MODEL_USER = "model's users"
+    """Sees only the global model."""
+
+
+class Verdict(StrEnum):
+    """What an attack shows. None of these means safe."""
+
+    LEAKS = "leaks"
+    """It beat what no information would score."""
+    NOT_BROKEN = "not broken by these attacks"
+    """It did not. A stronger attack may."""
+    DOES_NOT_APPLY = "does not apply"
+    """This adversary sees nothing to attack."""
+    FAILED = "failed"
+    """It did not run, or had nothing to score. That says nothing about protection."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttackResult:
+    """One adversary's result on one kind of secret. It is a column of an audit.
+
+    Args:
+        name: Names the column, also in `--fail-if leaks:NAME`. It starts with the callback's key.
+        adversary: Who attacks.
+        leaked: What the attack is after, as a noun: "images", "membership".
+        verdict: Whether it got that.
+        measure: What `amount` counts, as an axis label: "share of images rebuilt".
+        amount: The figure that the verdict rests on. More means a worse leak.
+        floor: The same figure for an attacker with no information.
+        detail: The figures in a few words, or why there are none.
+        about_individuals: False where what leaks is no fact about one record or client, such as a copy of the model.
+            A privacy statement can then hold although the verdict is `LEAKS`.
+        refutes_guarantee: The attack did better than a stated epsilon allows. Every command then fails loudly.
+    """
+
+    name: str
+    adversary: Adversary
+    leaked: str
+    verdict: Verdict
+    measure: str = ""
+    amount: float | None = None
+    floor: float | None = None
+    detail: str = ""
+    about_individuals: bool = True
+    refutes_guarantee: bool = False
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain values, for JSON."""
+        return asdict(self) | {"adversary": str(self.adversary), "verdict": str(self.verdict)}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        """Undoes `as_dict`."""
+        return cls(**{**stored, "adversary": Adversary(stored["adversary"]), "verdict": Verdict(stored["verdict"])})
+
+
+def result_from_metrics(name: str, adversary: Adversary, metrics: Mapping[str, Any]) -> AttackResult:
+    """The result of an attack that only logs: `leaks` is its verdict, and a metric with a `_floor` its amount."""
+    leaks = metrics.get("worst/leaks", metrics.get("leaks"))
+    if leaks is None:
+        detail = "the attack logged no `leaks` in this run"
+        return AttackResult(name=name, adversary=adversary, leaked=name, verdict=Verdict.FAILED, detail=detail)
+    measure = next((metric for metric in metrics if f"{metric}_floor" in metrics), None)
+    amount, floor = (metrics[measure], metrics[f"{measure}_floor"]) if measure else (leaks, 0)
+    shown = measure is not None and amount is not None and floor is not None
+    return AttackResult(
+        name=name,
+        adversary=adversary,
+        leaked=name,
+        verdict=Verdict.LEAKS if leaks else Verdict.NOT_BROKEN,
+        measure=f"{name}/{measure or 'leaks'}",
+        amount=amount,
+        floor=floor,
+        detail=f"{measure} {amount:.3g} (floor {floor:.3g})" if shown else f"it logged leaks = {leaks:g}",
+    )

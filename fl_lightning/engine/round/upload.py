@@ -1,0 +1,78 @@
+"""From a trained client to the message that it sends."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fl_lightning.engine.api.contract import Stage
+from fl_lightning.engine.api.layout import EXTRAS_PREFIX, Entries, flatten
+from fl_lightning.engine.api.messages import Message
+from fl_lightning.engine.api.round_result import Receipt
+from fl_lightning.engine.api.setup import Setup
+from fl_lightning.engine.api.views import Turn
+from fl_lightning.engine.processes import on_cpu
+from fl_lightning.engine.round.composition import Composition
+from fl_lightning.errors import DivergedError, UserError
+
+
+def upload(turn: Turn, callbacks: Composition, setup: Setup) -> Message:
+    """Clips, noises, quantizes and masks the client's increment, as far as the callbacks do."""
+    for callback in callbacks.having("on_local_end"):
+        callback.on_local_end(turn)
+    _attach_extras(turn, callbacks.extra_shapes())
+    increment = turn.trained - turn.received
+    _check_finite(increment, turn)
+    message = Message.of(increment, turn.layout, turn.client)
+
+    encoders = callbacks.having("on_upload")
+    clippers = [callback for callback in encoders if callback.contract.stage <= Stage.CLIP]
+    if encoders:
+        turn.streams.seed_globals("upload", turn.client, setup.device)
+    for callback in clippers:
+        callback.on_upload(message, turn)
+    if setup.protocol == "flop":
+        message.set_vector(turn.received + message.vector() if clippers else turn.trained.clone())
+        message.sparse = False
+    for callback in encoders[len(clippers) :]:
+        callback.on_upload(message, turn)
+    if encoders and message.values.is_floating_point():
+        _check_finite(message.values, turn)
+    return message
+
+
+def receipt_of(turn: Turn, message: Message) -> Receipt:
+    batches, work = [positions for epoch in turn.epochs for positions in epoch], turn.batching
+    saw_all = not work.poisson and work.steps * work.batch_size >= work.records
+    return Receipt(
+        uplink_bytes=math.ceil(message.bits / 8),
+        downlink_bytes=turn.delivery.nbytes,
+        logged=turn.logged,
+        used=None if saw_all or not batches else torch.cat(batches).unique().tolist(),
+        states=on_cpu(turn.states) if turn.states else {},
+    )
+
+
+def _attach_extras(turn: Turn, declared: Entries) -> None:
+    """Puts the extra tensors into the turn's vectors, as increments from zero. One that was not set is zeros."""
+    for name, extra in turn.extras.items():
+        if (name, tuple(extra.shape)) not in declared:
+            raise UserError(
+                f"turn.extras['{name}'] has the shape {tuple(extra.shape)}, but extra_shapes declares {dict(declared)}"
+            )
+    if not declared:
+        return
+    like, start = turn.received, turn.layout.injected_size
+    extras = flatten(turn.extras.get(name, torch.zeros(shape)).to(like) for name, shape in declared)
+    entries = tuple((EXTRAS_PREFIX + name, shape) for name, shape in declared)
+    turn.layout = replace(turn.layout, injected=turn.layout.injected + entries)
+    turn.received = torch.cat([like[:start], torch.zeros_like(extras), like[start:]])
+    turn.trained = torch.cat([turn.trained[:start], extras, turn.trained[start:]])
+
+
+def _check_finite(values: Tensor, turn: Turn) -> None:
+    if not all(map(math.isfinite, torch.aminmax(values))):
+        raise DivergedError(
+            f"round {turn.streams.round}: the update of client {turn.client} is not finite; lower the learning rate"
+        )
