@@ -11,6 +11,8 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from fl_lightning import (
+    Adversary,
+    AttackResult,
     Capability,
     Commit,
     Contract,
@@ -25,13 +27,14 @@ from fl_lightning import (
     Stage,
     Streams,
     UserError,
+    Verdict,
     setting,
     turn_of,
 )
 from fl_lightning.privacy.auditing import epsilon_lower_bound
 
 
-class _Perch(nn.Module):
+class _UnusedWeights(nn.Module):
     """Weights that the model never uses, so that only canaries and noise move them."""
 
     reads_inputs = False
@@ -60,12 +63,14 @@ class CanaryAudit(FederatedCallback):
     """
 
     key = "canary"
-    contract = Contract(Stage.COMMIT, needs={Capability.SEVERAL_CLIENTS}, attack=True)
+    contract = Contract(Stage.COMMIT, needs={Capability.SEVERAL_CLIENTS}, attack=True, tests_guarantee=True)
 
     canaries: int = setting(1000, "More canaries can prove a larger bound", at_least=2, at_most=20_000)
     guesses: int | None = setting(None, "Guess only the clearest so many, fixed beforehand; null: all", at_least=2)
-    unit: Literal["record", "client"] | None = setting(None, "The statement to test; null: the run's first")
+    unit: Literal["record", "patient", "client"] | None = setting(None, "The statement to test; null: the run's first")
     size: float = setting(100.0, "A canary's norm before clipping; keep it well above the clip", above=0)
+
+    _adversary = Adversary.CURIOUS_SERVER
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -77,7 +82,8 @@ class CanaryAudit(FederatedCallback):
         if not statements:
             raise UserError(f"{self.key} tests a privacy statement, and this run makes none; add dp_sgd or client_dp")
         self._setup, self._claim = setup, statements[0]
-        self._records = self._claim.unit == "record"
+        self._records = self._claim.unit != "client"
+        self._adversary = Adversary.CURIOUS_SERVER if self._claim.against == "server" else Adversary.MODEL_USER
         self._sees_updates = self._claim.against == "server" and not setup.removers(Capability.INDIVIDUAL_UPDATES)
         if not self._records and self.canaries > setup.layout.trained_size:
             raise UserError(f"{self.key}: canaries must be at most the model's {setup.layout.trained_size} parameters")
@@ -97,13 +103,14 @@ class CanaryAudit(FederatedCallback):
         if self._records:
             if delivery.injected_module is not None:
                 raise UserError(f"{self.key} cannot run with another callback that injects layers; switch one off")
-            delivery.injected_module = _Perch(self.canaries)
+            delivery.injected_module = _UnusedWeights(self.canaries)
 
     def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         turn = turn_of(trainer)
-        if not self._records or turn.client != self._host or not isinstance(turn.delivery.injected_module, _Perch):
+        injected = turn.delivery.injected_module
+        if not self._records or turn.client != self._host or not isinstance(injected, _UnusedWeights):
             return
-        work, weight = turn.batching, turn.delivery.injected_module.unused.weight
+        work, weight = turn.batching, injected.unused.weight
         if work.poisson:
             drawn = turn.streams.private(f"{self.key} {trainer.global_step}").uniform(self.canaries) < work.rate
         else:
@@ -188,6 +195,23 @@ class CanaryAudit(FederatedCallback):
         else:
             verdict = "Inconclusive" if most < claimed else "Not refuted"
             yield Finding("Canary audit", f"{verdict}. {text}; the claim is {claimed:.3g}.")
+
+    def attack_results(self, metrics: Mapping[str, Any]) -> Iterable[AttackResult]:
+        result = partial(AttackResult, name=self.key, adversary=self._adversary, leaked="canaries")
+        if "refuted" not in metrics:
+            yield result(verdict=Verdict.FAILED, detail="the canaries are tested in the last round, which did not run")
+            return
+        found, most, claimed = metrics["epsilon_lower_bound"], metrics["most_provable"], metrics["claimed_epsilon"]
+        result = partial(result, measure="epsilon that the canaries prove", amount=found, floor=0.0)
+        if claimed is None:
+            yield result(verdict=Verdict.DOES_NOT_APPLY, detail="no epsilon is claimed")
+        elif metrics["refuted"]:
+            detail = f"THE GUARANTEE IS FALSE: epsilon is at least {found:.2f}, not {claimed:.3g}"
+            yield result(verdict=Verdict.LEAKS, detail=detail, refutes_guarantee=True)
+        else:
+            doubt = f"; inconclusive, since they can prove at most {most:.1f}" if most < claimed else ""
+            detail = f"at least {found:.2f}, against {claimed:.3g} claimed{doubt}"
+            yield result(verdict=Verdict.NOT_BROKEN, detail=detail)
 
     def state_dict(self) -> dict[str, Any]:
         return {"evidence": self.evidence}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, get_args
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from fl_lightning import (
     MIN_PUBLIC,
+    Adversary,
+    AttackResult,
     Commit,
     Contract,
     FederatedCallback,
@@ -22,6 +25,7 @@ from fl_lightning import (
     Stage,
     Tap,
     Turn,
+    Verdict,
     setting,
 )
 
@@ -170,6 +174,21 @@ class Eavesdropper(FederatedCallback):
                 f" client's own is {metrics['victim_accuracy']:.1%}."
                 + (f" Other strategies: {others}." * bool(others)),
             )
+
+    def attack_results(self, metrics: Mapping[str, Any]) -> Iterable[AttackResult]:
+        result = partial(
+            AttackResult, name=self.key, adversary=Adversary.EAVESDROPPER, leaked="the model", about_individuals=False
+        )
+        if "leaks" not in metrics:
+            yield result(verdict=Verdict.FAILED, detail="the attack had nothing to score in this run")
+            return
+        yield result(
+            verdict=Verdict.LEAKS if metrics.get("worst/leaks", metrics["leaks"]) else Verdict.NOT_BROKEN,
+            measure="accuracy of the eavesdropper's copy",
+            amount=metrics["accuracy"],
+            floor=metrics.get("hold/accuracy"),
+            detail=f"copy {metrics['accuracy']:.0%} accurate, the client's own {metrics['victim_accuracy']:.0%}",
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {"victim": self.victim, "estimates": self.estimates, "increments": self.increments}

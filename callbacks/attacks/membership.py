@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 from torchmetrics.functional.classification import binary_auroc, binary_roc
 
 from fl_lightning import (
+    Adversary,
+    AttackResult,
     Capability,
     Contract,
     FederatedCallback,
@@ -23,6 +26,7 @@ from fl_lightning import (
     Server,
     Setup,
     Stage,
+    Verdict,
     class_labels,
     example_losses,
     inputs_of,
@@ -173,6 +177,21 @@ class MembershipInference(FederatedCallback):
             f"{verdict} AUC {metrics['auc']:.2f} ({metrics['auc_low']:.2f} to {metrics['auc_high']:.2f}; chance: 0.50)."
             f" It finds {metrics['tpr_at_1pct_fpr']:.1%} of training examples at 1% false alarms.",
         )
+
+    def attack_results(self, metrics: Mapping[str, Any]) -> Iterable[AttackResult]:
+        for view, adversary in (("update", Adversary.CURIOUS_SERVER), ("global", Adversary.MODEL_USER)):
+            result = partial(AttackResult, name=f"{self.key}_{view}", adversary=adversary, leaked="membership")
+            if f"{view}/leaks" not in metrics:
+                yield result(verdict=Verdict.FAILED, detail="the attack had nothing to score in this run")
+                continue
+            auc, low, high = (metrics[f"{view}/auc{end}"] for end in ("", "_low", "_high"))
+            yield result(
+                verdict=Verdict.LEAKS if metrics[f"{view}/leaks"] else Verdict.NOT_BROKEN,
+                measure="membership AUC",
+                amount=auc,
+                floor=0.5,
+                detail=f"AUC {auc:.2f} ({low:.2f} to {high:.2f})",
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return {"gains": self.gains}

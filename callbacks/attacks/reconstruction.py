@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,13 +10,16 @@ from scipy.stats import binom
 from torch import Tensor
 
 from fl_lightning import (
+    Adversary,
     ArraySamples,
+    AttackResult,
     FederatedCallback,
     Finding,
     Samples,
     Scoring,
     Setup,
     Table,
+    Verdict,
     labels_of,
     leakage,
     setting,
@@ -53,6 +57,7 @@ class ReconstructionAttack(FederatedCallback):
     lpips_weights: str | None = setting(None, "VGG16's weights for LPIPS: a file, or download; null: if cached")
 
     subject = "Attack"
+    adversary = Adversary.CURIOUS_SERVER
 
     def on_federation_start(self, setup: Setup) -> None:
         self._setup, self._public = setup, setup.public(self.key).raw()
@@ -104,7 +109,7 @@ class ReconstructionAttack(FederatedCallback):
             scoring.log(metric, value)
         if not self.worst or _severity(metrics) >= _severity(self.worst):
             self.worst = metrics | {"round": scoring.round}
-        for metric in ("leaks", "recovered", "reidentified"):
+        for metric in ("leaks", "recovered", "reidentified", "reidentified_floor"):
             scoring.log(f"worst/{metric}", self.worst[metric])
         _show(scoring, name, found, scores)
 
@@ -142,6 +147,20 @@ class ReconstructionAttack(FederatedCallback):
             yield Finding(
                 self.subject, f"The attack failed here, which is no proof of privacy. It {figures} ({detail})."
             )
+
+    def attack_results(self, metrics: Mapping[str, Any]) -> Iterable[AttackResult]:
+        result = partial(AttackResult, name=self.key, adversary=self.adversary, leaked="images")
+        if "worst/recovered" not in metrics:
+            yield result(verdict=Verdict.FAILED, detail="the attack had nothing to score in this run")
+            return
+        rebuilt, picked = metrics["worst/recovered"], metrics["worst/reidentified"]
+        chance = metrics.get("worst/reidentified_floor", metrics["reidentified_floor"])
+        detail = f"{rebuilt:.0%} of images rebuilt, {picked:.0%} picked out (chance {chance:.0%})"
+        verdict = Verdict.LEAKS if metrics["worst/leaks"] else Verdict.NOT_BROKEN
+        if verdict is Verdict.NOT_BROKEN and metrics.get("diverged"):
+            verdict, detail = Verdict.FAILED, f"some of the attack's settings diverged; the others: {detail}"
+        measure = "share of images rebuilt or picked out"
+        yield result(verdict=verdict, measure=measure, amount=max(rebuilt, picked), floor=chance, detail=detail)
 
     def state_dict(self) -> dict[str, Any]:
         return {"worst": self.worst}

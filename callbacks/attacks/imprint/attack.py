@@ -4,11 +4,12 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
 
 from fl_lightning import (
+    Adversary,
     Batching,
     Capability,
     Contract,
@@ -24,7 +25,7 @@ from fl_lightning import (
     UserError,
     setting,
 )
-from fl_lightning.callbacks.attacks.imprint.attackers import Attacker, Designer
+from fl_lightning.callbacks.attacks.imprint.attackers import Attacker, ImprintBuilder
 from fl_lightning.callbacks.attacks.imprint.layers import block_of, recover
 from fl_lightning.callbacks.attacks.reconstruction import Attempt, Candidates, ReconstructionAttack
 
@@ -48,6 +49,7 @@ class ImprintAttack(ReconstructionAttack):
 
     key = "imprint"
     subject = "Malicious server"
+    adversary = Adversary.MALICIOUS_SERVER
 
     bins: int = setting(256, "Slots for one client's images; four for each image is plenty", at_least=1)
     rounds: list[int] = setting([1], "The rounds to attack", at_least=1)
@@ -62,6 +64,11 @@ class ImprintAttack(ReconstructionAttack):
     @property
     def contract(self) -> Contract:
         return Contract(Stage.SUM, needs={Capability.SEVERAL_CLIENTS} if self.persistent else set(), attack=True)
+
+    @classmethod
+    def audit_settings(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        # A persistent module would change the model whose accuracy the audit reports.
+        return {**given, "persistent": False}
 
     def on_federation_start(self, setup: Setup) -> None:
         setup.check_rounds(self.rounds, self.key)
@@ -78,14 +85,14 @@ class ImprintAttack(ReconstructionAttack):
                 f" {MOST_VALUES:,}; lower bins, federation.clients_per_round or data.image_size"
             )
 
-    def _designer(self, server: Server, batchings: Sequence[Batching]) -> Designer:
+    def _builder(self, server: Server, batchings: Sequence[Batching]) -> ImprintBuilder:
         self._check_size(len(_targets(server)))
-        return Designer(
+        return ImprintBuilder(
             model=self._setup.build(server.weights),
             public=self._public,
             pixels=self._pixels,
             bin_count=self.bins,
-            batching=max((batchings[client] for client in _targets(server)), key=lambda each: each.records),
+            batching=max((batchings[client] for client in _targets(server)), key=lambda work: work.records),
             announced=server.announced,
             streams=server.streams,
         )
@@ -93,12 +100,12 @@ class ImprintAttack(ReconstructionAttack):
     def on_probe(self, probe: Probe) -> list[Attempt]:
         if self.persistent or probe.server.round not in self.rounds or not _targets(probe.server):
             return []
-        designer, weights, attempts = self._designer(probe.server, probe.batchings), probe.server.weights, []
-        if self.attacker == "strongest" and not designer.passes_gradient():
+        builder, weights, attempts = self._builder(probe.server, probe.batchings), probe.server.weights, []
+        if self.attacker == "strongest" and not builder.passes_gradient():
             # The server chooses the weights too, so it sends others in place of the zeros.
             weights = weights + (weights == 0) * probe.server.streams.shared("filler").normal_like(weights).abs() / 10
-            designer = replace(designer, model=self._setup.build(weights))
-        for attacker in designer.strongest() if self.attacker == "strongest" else [designer.paper()]:
+            builder = replace(builder, model=self._setup.build(weights))
+        for attacker in builder.strongest() if self.attacker == "strongest" else [builder.paper()]:
             try:
                 total = probe.replay(attacker.name, partial(_plant, attacker, weights))
             except DivergedError as error:
@@ -112,8 +119,8 @@ class ImprintAttack(ReconstructionAttack):
     def _resident_attacker(self, server: Server) -> Attacker:
         """The persistent module of this round. It follows from the server's view alone, and is only cached here."""
         if server.round not in self._resident:
-            designer = self._designer(server, self._setup.batchings)
-            self._resident = {server.round: designer.paper() if self.attacker == "paper" else designer.additive()}
+            builder = self._builder(server, self._setup.batchings)
+            self._resident = {server.round: builder.paper() if self.attacker == "paper" else builder.additive()}
         return self._resident[server.round]
 
     def on_broadcast(self, delivery: Delivery) -> None:

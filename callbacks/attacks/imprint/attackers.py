@@ -43,7 +43,7 @@ class Attacker:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Designer:
+class ImprintBuilder:
     model: LightningModule
     """A copy with the weights of this round."""
     public: Samples
@@ -120,7 +120,7 @@ class Designer:
         Each image then gets a gradient of the same size, whatever its label and however well the model is trained.
         """
         anchor = self.pixels.from_unit(self._images.mean(0)).to(self._like)
-        modes = {each: each.training for each in self.model.modules()}
+        modes = {layer: layer.training for layer in self.model.modules()}
         self.model.eval()
         try:
             logits = logits_of(self.model, anchor[None])
@@ -138,8 +138,8 @@ class Designer:
                     break
                 anchor = anchor - 0.7 * (inverse @ logits).view_as(anchor)
         finally:
-            for each, training in modes.items():
-                each.training = training
+            for layer, training in modes.items():
+                layer.training = training
         return None if best is None else (self._normalized(best[1], best[2]), best[2])
 
     def _linearized(self, anchor: Tensor, classes: int) -> tuple[Tensor, Tensor]:
@@ -168,3 +168,7 @@ class Designer:
             loss = loss_of(call_step(self.model.training_step, moved, 0))
             slopes = torch.autograd.grad(loss, steps)[0] if loss is not None else steps.detach()
         return float(slopes.abs().quantile(0.9)) * len(steps)
+
+
+Designer = ImprintBuilder
+"""The released name."""

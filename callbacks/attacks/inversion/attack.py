@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -57,6 +58,10 @@ class GradientInversion(ReconstructionAttack):
     restarts: int = setting(2, "Random starts; the lowest gradient loss wins", at_least=1)
     total_variation: float = setting(0.005, "Weight of the cosine method's smoothness priors", at_least=0)
     max_images: int = setting(16, "The most images that it fits at once", at_least=1)
+
+    @classmethod
+    def audit_settings(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        return given or {"iterations": 300, "restarts": 1}
 
     def on_federation_start(self, setup: Setup) -> None:
         setup.check_client(self.client, self.key)

@@ -1,0 +1,33 @@
+import pytest
+
+from fl_lightning import Verdict, callbacks as c
+from fl_lightning.callbacks import attacks
+from helpers import digits, fit
+
+SHIPPED = [getattr(attacks, name) for name in attacks.__all__]
+
+
+def names(results):
+    return [result.name for result in results]
+
+
+@pytest.mark.parametrize("kind", SHIPPED)
+def test_before_a_run_every_result_is_named_and_failed(kind):
+    results = list(kind(**kind.audit_settings({})).attack_results({}))
+    assert results and all(name.startswith(kind.key) for name in names(results))
+    assert {result.verdict for result in results} == {Verdict.FAILED}
+
+
+def test_a_run_gives_the_same_names_and_an_amount_for_each():
+    chosen = [kind(**kind.audit_settings({})) for kind in SHIPPED if kind not in (c.CanaryAudit, c.GradientInversion)]
+    chosen.append(c.GradientInversion(iterations=2, restarts=1))
+    expected = [name for attack in chosen for name in names(attack.attack_results({}))]
+    results = fit(*chosen, data=digits(2, samples_per_client=16))[1].attacks
+    assert sorted(names(results)) == sorted(expected)
+    assert all(result.amount is not None and result.measure and result.detail for result in results)
+
+
+def test_a_diverged_setting_fails_the_attack_unless_another_leaks():
+    metrics = {"worst/recovered": 0, "worst/reidentified": 0.02, "reidentified_floor": 0.02, "diverged": 1}
+    verdicts = [next(c.ImprintAttack().attack_results(metrics | {"worst/leaks": leaks})).verdict for leaks in (0, 1)]
+    assert verdicts == [Verdict.FAILED, Verdict.LEAKS]
