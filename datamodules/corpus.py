@@ -1,52 +1,97 @@
 """A data set as it comes from its files, before it is shared out."""
 
 import hashlib
-from dataclasses import dataclass
-from typing import Self
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
 from torchvision.transforms.v2.functional import resize
 
-from fl_lightning.errors import UserError
-
-MAX_BYTES = 8 * 2**30
-"""The most that a data set may take in memory. Anything larger is refused before it is decoded."""
+from fl_lightning.datamodules.images.storage import (
+    CHUNK_VALUES,
+    MAX_BYTES as MAX_BYTES,
+    check_size as check_size,
+    stored,
+)
+from fl_lightning.datamodules.options import DataOptions
 
 
 @dataclass(frozen=True)
 class Split:
+    """The examples of one split.
+
+    Args:
+        inputs: uint8 images (N, C, H, W) or float rows (N, F). Until a corpus is read, rows (N,) of its source.
+        labels: Class ids (N,), or multi-label rows (N, L).
+        sites: Each example's place in the corpus's `site_names`.
+        patients: A number for each example's patient, the same in every split and at every site.
+    """
+
     inputs: Tensor
-    """uint8 images (N, C, H, W), or float rows (N, F)."""
     labels: Tensor
-    """Class ids (N,), or multi-label rows (N, L)."""
     sites: Tensor | None = None
+    patients: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.inputs)
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
-        return type(self)(self.inputs[rows], self.labels[rows], None if self.sites is None else self.sites[rows])
+        columns = {name: column[rows] for name, column in vars(self).items() if isinstance(column, Tensor)}
+        return replace(self, **columns)
 
-    def resized(self, size: int | None) -> Self:
+    def resized(self, size: int | None, cache: str = DataOptions.cache) -> Self:
         if size is None or self.inputs.ndim != 4 or self.inputs.shape[2:] == (size, size):
             return self
-        check_size(len(self) * self.inputs.shape[1] * size**2, f"{len(self)} images at {size} px")
-        parts = [resize(part, [size, size], antialias=True) for part in self.inputs.split(4096)]
-        return type(self)(torch.cat(parts), self.labels, self.sites)
+        shape = (*self.inputs.shape[:2], size, size)
+        step = max(CHUNK_VALUES // max(math.prod(shape[1:]), math.prod(self.inputs.shape[1:])), 1)
+        parts = (resize(part, [size, size], antialias=True) for part in self.inputs.split(step))
+        if self.inputs.dtype != torch.uint8:
+            return replace(self, inputs=torch.cat(list(parts)))
+        return replace(self, inputs=stored((part.numpy() for part in parts), shape, cache))
 
-    def held_out(self, fraction: float, salt: str) -> tuple[Self, Self]:
-        """The rest and a fraction of each class, chosen by content: exact repeats stay on one side, for any seed."""
-        digests = [hashlib.blake2b(row.tobytes(), digest_size=7, key=salt.encode()) for row in self.inputs.numpy()]
-        keys = torch.tensor([int.from_bytes(digest.digest()) for digest in digests])
+    def content_keys(self, salt: str = "") -> Tensor:
+        return torch.tensor([key_of(row.tobytes(), salt) for row in self.inputs.numpy()], dtype=torch.long)
+
+    def held_out(self, fraction: float, salt: str, keys: Tensor | None = None) -> tuple[Self, Self]:
+        """The rest and exactly a fraction of each class, chosen by content: exact repeats stay on one side.
+
+        One more example can move another across the cut, so this is for published data.
+        """
+        keys = self.content_keys(salt) if keys is None else keys
         classes = self.labels if self.labels.ndim == 1 else torch.zeros(len(self))
         chosen = torch.zeros(len(self), dtype=torch.bool)
         for label in classes.unique():
             distinct = keys[classes == label].unique()
             chosen |= torch.isin(keys, distinct[: round(len(distinct) * fraction)])
-        # In the order of their keys, so that the first n examples are a fair sample and names play no part.
+        return self.divided(chosen, keys)
+
+    def divided(self, chosen: Tensor, keys: Tensor) -> tuple[Self, Self]:
+        """The rest and the chosen, in the order of their keys: the first n are a fair sample, whatever their names."""
         order = keys.argsort(stable=True)
         return self[order[~chosen[order]]], self[order[chosen[order]]]
+
+
+class Reading(Protocol):
+    """How raw examples become a model's inputs. It treats each example on its own."""
+
+    @property
+    def decided_by_training(self) -> str | None: ...
+
+    def as_dict(self) -> dict[str, Any]: ...
+
+
+class Source(Protocol):
+    """Raw examples, by row. None is decoded until it is asked for."""
+
+    def keys(self, rows: Tensor) -> Tensor:
+        """A number for each example that depends on its own content alone."""
+
+    def fit(self, held_out: Split, train: Split, options: DataOptions) -> Reading:
+        """The reading that the settings and the held-out examples call for."""
+
+    def read(self, rows: Tensor, reading: Any, cache: str) -> Tensor: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,11 +105,21 @@ class Corpus:
     private: bool = False
     shuffled: bool = False
     """Whether the splits are in random order already, as the published ones are."""
+    source: Source | None = None
+    """What the splits' rows point into, while they are not read."""
+    reading: Reading | None = None
+    some_patients_unknown: bool = False
+    """The patients then keep the splits apart, but are no unit of privacy."""
+    decided_by_training: str | None = None
+    """What the training examples decided, and the remedy."""
+
+    def splits(self) -> dict[str, Split]:
+        named = {"train": self.train, "validation": self.validation, "test": self.test}
+        return {name: split for name, split in named.items() if split is not None}
+
+    def with_splits(self, splits: dict[str, Split]) -> Self:
+        return replace(self, train=splits["train"], validation=splits.get("validation"), test=splits.get("test"))
 
 
-def check_size(size: int, what: str) -> None:
-    if size > MAX_BYTES:
-        raise UserError(
-            f"{what} would take {size / 2**30:.1f} GiB, above the limit of {MAX_BYTES // 2**30} GiB;"
-            " use fewer or smaller images (data.image_size)"
-        )
+def key_of(content: bytes, salt: str = "") -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=7, key=salt.encode()).digest())

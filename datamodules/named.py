@@ -1,6 +1,7 @@
 """Published data sets, by name."""
 
 import contextlib
+import logging
 import socket
 import struct
 import sys
@@ -15,9 +16,12 @@ import torchvision
 from fl_lightning.datamodules.base import FederatedDataModule
 from fl_lightning.datamodules.corpus import Corpus, Split
 from fl_lightning.datamodules.folder_images import read_folder
-from fl_lightning.datamodules.npz import read_npz
+from fl_lightning.datamodules.npz import npz_catalogue
+from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.errors import UserError, unknown
 from fl_lightning.settings import setting
+
+log = logging.getLogger(__name__)
 
 TORCHVISION = {"mnist": "MNIST", "fashion_mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
 MEDMNIST = tuple(
@@ -39,6 +43,7 @@ MEDMNIST = tuple(
 )
 NAMED = ("digits", *TORCHVISION, "medical_mnist", *MEDMNIST)
 MEDICAL_MNIST_HOME = "https://github.com/apolanco3225/Medical-MNIST-Classification"
+MEDMNIST_SIZES = (28, 64, 128, 224)
 DOWNLOAD_TIMEOUT = 30
 
 
@@ -53,15 +58,16 @@ class NamedDataModule(FederatedDataModule):
         if self.name not in NAMED:
             raise unknown("data set", self.name, NAMED)
 
-    def load(self) -> Corpus:
+    def catalogue(self) -> Corpus:
         root = Path(self.root).expanduser()
         archive = root / f"{self.name}.npz"
         if self.name == "digits":
             return _digits()
         if self.name in MEDMNIST:
-            return _medmnist(self.name, archive, self.download)
+            return _medmnist(self.name, root, self)
         if archive.exists():
-            return replace(read_npz(archive), medical=self.name == "medical_mnist", shuffled=self.name in TORCHVISION)
+            corpus = npz_catalogue(archive, self)
+            return replace(corpus, medical=self.name == "medical_mnist", shuffled=self.name in TORCHVISION)
         if self.name == "medical_mnist":
             return _medical_mnist(root / "MedNIST")
         return _torchvision(self.name, root, self.download)
@@ -88,20 +94,35 @@ def _medical_mnist(folder: Path) -> Corpus:
     return replace(corpus, train=train, validation=validation, test=test, medical=True, shuffled=True)
 
 
-def _medmnist(name: str, archive: Path, download: bool) -> Corpus:
+def _medmnist(name: str, root: Path, options: DataOptions) -> Corpus:
+    """From the smallest of MedMNIST's own files that is at least as large as `image_size`."""
     import medmnist
 
     info = medmnist.INFO[name]
+    # A slight enlargement, as to 32 px for a network that needs it, is no reason for a larger file.
+    side = options.image_size or 28
+    wanted = 28 if side <= 32 or options.decide_from == "all" else min(side, MEDMNIST_SIZES[-1])
+    suffixes = {size: "" if size == 28 else f"_{size}" for size in MEDMNIST_SIZES}
+    present = [size for size, suffix in suffixes.items() if (root / f"{name}{suffix}.npz").exists()]
+    best = min(size for size in MEDMNIST_SIZES if size >= wanted)
+    usable = [size for size in present if size >= wanted] if wanted > 28 else [28]
+    size = min(usable, default=max(present, default=best))
+    if size < best:
+        log.warning(
+            "The %d px images of %s are enlarged. For MedMNIST's own %d px images, put %s in %s.",
+            *(size, name, best, info[f"url{suffixes[best]}"], root),
+        )
+    archive, url = root / f"{name}{suffixes[size]}.npz", info[f"url{suffixes[size]}"]
     if not archive.exists():
-        with _fetching(name, archive, info["url"]):
-            if not download:
+        with _fetching(name, archive, url):
+            if not options.download:
                 raise FileNotFoundError("data.download is off")
             try:
-                torchvision.datasets.utils.download_url(info["url"], archive.parent, archive.name, info["MD5"])
+                torchvision.datasets.utils.download_url(url, root, archive.name, info[f"MD5{suffixes[size]}"])
             except BaseException:
                 archive.unlink(missing_ok=True)
                 raise
-    corpus = read_npz(archive)
+    corpus = npz_catalogue(archive, options)
     names = tuple(info["label"].get(label, label) for label in corpus.class_names)
     return replace(corpus, class_names=names, medical=True)
 
@@ -112,10 +133,10 @@ def _torchvision(name: str, root: Path, download: bool) -> Corpus:
     with _fetching(name, root / folder, url):
         sets = [kind(root, train=train, download=download) for train in (True, False)]
     splits = []
-    for each in sets:
-        pixels = torch.as_tensor(each.data)
+    for dataset in sets:
+        pixels = torch.as_tensor(dataset.data)
         pixels = pixels[:, None] if pixels.ndim == 3 else pixels.permute(0, 3, 1, 2).contiguous()
-        splits.append(Split(pixels, torch.as_tensor(each.targets).long()))
+        splits.append(Split(pixels, torch.as_tensor(dataset.targets).long()))
     return Corpus(train=splits[0], test=splits[1], class_names=tuple(sets[0].classes), shuffled=True)
 
 

@@ -1,5 +1,6 @@
 """Reads a data set from a `.npz` file, as MedMNIST, Keras or `numpy.savez` lay it out."""
 
+import logging
 import zipfile
 import zlib
 from pathlib import Path
@@ -7,23 +8,98 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fl_lightning.datamodules.corpus import Corpus, Split, check_size
+from fl_lightning.datamodules.corpus import Corpus, Split, key_of
+from fl_lightning.datamodules.images import storage
+from fl_lightning.datamodules.images.arrays import ImageArrays, channels_last
+from fl_lightning.datamodules.options import DataOptions
+from fl_lightning.datamodules.splitting import fitted, read
 from fl_lightning.engine.data.samples import scaled
 from fl_lightning.errors import UserError
+
+log = logging.getLogger(__name__)
 
 SPLITS = {"train": ("train", "training", ""), "validation": ("val", "valid", "validation"), "test": ("test",)}
 ROLES = {
     "inputs": ("images", "image", "imgs", "x", "data", "features", "inputs"),
     "labels": ("labels", "label", "y", "targets", "target"),
 }
+SPELLINGS = ROLES | {"patients": ("patients", "patient")}
 MAX_CLASSES = 100_000
 
 
 def read_npz(path: Path) -> Corpus:
-    arrays = _arrays(path)
+    """Every example of a published data set, decoded."""
+    options = DataOptions()
+    return read(fitted(npz_catalogue(path, options), options), options)
+
+
+def npz_catalogue(path: Path, options: DataOptions) -> Corpus:
+    """The file's examples. Images are not converted yet."""
+    arrays = load_arrays(path, options.cache)
+    pairs = _pairs(arrays, path)
+    all_labels, names = _labels([labels for _, labels in pairs.values()], path)
+    raw, source = [inputs for inputs, _ in pairs.values()], None
+    if any(array.dtype.kind not in "buif" for array in raw):
+        raise UserError(f"{path}: the images must be finite numbers")
+    if raw[0].ndim == 2:
+        all_inputs = [feature_rows(array, path) for array in raw]
+    else:
+        source = ImageArrays([channels_last(array, path) for array in raw], path)
+        all_inputs = list(torch.arange(sum(map(len, raw))).split([len(array) for array in raw]))
+    patients = {} if options.patient_ids == "none" else _patients(arrays, dict(zip(pairs, raw, strict=True)), path)
+    splits = {
+        name: Split(inputs, labels, patients=patients.get(name))
+        for name, inputs, labels in zip(pairs, all_inputs, all_labels, strict=True)
+    }
+    _check_classes(splits, names, path)
+    return Corpus(train=splits["train"], class_names=names, source=source).with_splits(splits)
+
+
+def load_arrays(path: Path, cache: str) -> dict[str, np.ndarray]:
+    """By name. A large one is unpacked into `cache`, and mapped."""
+    if not path.is_file():
+        raise UserError(f"the data file {path} does not exist; set data.root to a .npz file")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+            return {member.filename.removesuffix(".npy"): _array(archive, member, path, cache) for member in members}
+    except UserError:
+        raise
+    except (OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        if "allow_pickle" in str(error):
+            raise UserError(f"{path} holds pickled objects, which could run code; save plain arrays") from error
+        raise UserError(f"{path} is truncated or is no .npz file: {error}") from error
+
+
+def feature_rows(array: np.ndarray, path: Path) -> torch.Tensor:
+    if not np.isfinite(array).all():
+        raise UserError(f"{path}: the features must be finite numbers; a table may have missing values")
+    return scaled(torch.from_numpy(np.array(array, dtype=np.uint8 if array.dtype == np.uint8 else np.float32)))
+
+
+def find_array(arrays: dict[str, np.ndarray], split: str, role: str, path: Path) -> str | None:
+    spellings = {frozenset(filter(None, (prefix, word))) for prefix in SPLITS[split] for word in SPELLINGS[role]}
+    fillers = {"id", "ids"} if role == "patients" else set()
+    found = [name for name in arrays if frozenset(name.lower().replace("-", "_").split("_")) - fillers in spellings]
+    if len(found) > 1:
+        raise UserError(f"{path}: both {found[0]} and {found[1]} could be the {split} {role}; keep one")
+    return found[0] if found else None
+
+
+def _array(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path, cache: str) -> np.ndarray:
+    with archive.open(member) as file:
+        if member.file_size <= storage.MAX_BYTES:
+            return np.lib.format.read_array(file, allow_pickle=False)
+        chunks = iter(lambda: file.read(storage.CHUNK_VALUES), b"")
+        unpacked = storage.mapped(chunks, member.file_size, cache, (storage.file_identity(path), member.filename))
+    return np.load(unpacked.filename, mmap_mode="r", allow_pickle=False)
+
+
+def _pairs(arrays: dict[str, np.ndarray], path: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Each split's inputs and labels."""
     pairs = {}
     for split in SPLITS:
-        inputs, labels = (_find(arrays, split, role, path) for role in ROLES)
+        inputs, labels = (find_array(arrays, split, role, path) for role in ROLES)
         if inputs is None and labels is None and split != "train":
             continue
         if inputs is None or labels is None:
@@ -42,39 +118,11 @@ def read_npz(path: Path) -> Corpus:
         raise UserError(f"{path} has no training examples")
     if len({(inputs.shape[1:], labels[0].size) for inputs, labels in pairs.values()}) > 1:
         raise UserError(f"{path}: the splits differ in the shape of their images or labels")
-    all_labels, names = _labels([labels for _, labels in pairs.values()], path)
-    all_inputs = _inputs([inputs for inputs, _ in pairs.values()], path)
-    splits = {name: Split(inputs, labels) for name, inputs, labels in zip(pairs, all_inputs, all_labels, strict=True)}
-    return Corpus(
-        train=splits["train"], validation=splits.get("validation"), test=splits.get("test"), class_names=names
-    )
-
-
-def _arrays(path: Path) -> dict[str, np.ndarray]:
-    if not path.is_file():
-        raise UserError(f"the data file {path} does not exist; set data.root to a .npz file")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            check_size(sum(member.file_size for member in archive.infolist()), f"the arrays in {path}")
-        with np.load(path, allow_pickle=False) as archive:
-            return {name: np.asarray(archive[name]) for name in archive.files}
-    except UserError:
-        raise
-    except (OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        if "allow_pickle" in str(error):
-            raise UserError(f"{path} holds pickled objects, which could run code; save plain arrays") from error
-        raise UserError(f"{path} is truncated or is no .npz file: {error}") from error
-
-
-def _find(arrays: dict[str, np.ndarray], split: str, role: str, path: Path) -> str | None:
-    spellings = {frozenset(filter(None, (prefix, word))) for prefix in SPLITS[split] for word in ROLES[role]}
-    found = [name for name in arrays if frozenset(name.lower().replace("-", "_").split("_")) in spellings]
-    if len(found) > 1:
-        raise UserError(f"{path}: both {found[0]} and {found[1]} could be the {split} {role}; keep one")
-    return found[0] if found else None
+    return pairs
 
 
 def _labels(splits: list[np.ndarray], path: Path) -> tuple[list[torch.Tensor], tuple[str, ...]]:
+    splits = [_texts(split) if split.dtype.kind == "S" else split for split in splits]
     labels = np.concatenate([split.reshape(len(split), -1) for split in splits])
     if labels.shape[1] > 1:
         if not np.isin(labels, (0, 1)).all():
@@ -93,39 +141,36 @@ def _labels(splits: list[np.ndarray], path: Path) -> tuple[list[torch.Tensor], t
     return list(parts), tuple(str(name) for name in names)
 
 
-def _inputs(splits: list[np.ndarray], path: Path) -> list[torch.Tensor]:
-    if any(
-        split.dtype.kind not in "buif" or (split.dtype.kind == "f" and not np.isfinite(split).all()) for split in splits
-    ):
-        raise UserError(f"{path}: the images must be finite numbers")
-    if splits[0].ndim == 2:
-        return [scaled(torch.from_numpy(s if s.dtype == np.uint8 else s.astype(np.float32))) for s in splits]
-    low, high = _pixel_range(splits, path)
-    if (low, high) != (0, 255) or any(split.dtype != np.uint8 for split in splits):
-        splits = [np.rint((split.astype(np.float32) - low) * (255 / (high - low))).astype(np.uint8) for split in splits]
-    return [torch.from_numpy(np.ascontiguousarray(_channels_first(split, path))) for split in splits]
+def _check_classes(splits: dict[str, Split], names: tuple[str, ...], path: Path) -> None:
+    trained = set(splits["train"].labels.unique().tolist())
+    for name, split in splits.items():
+        held = set(split.labels.unique().tolist())
+        if split.labels.ndim > 1 or held <= trained:
+            continue
+        problem = f"{path}: the {name} labels include '{names[min(held - trained)]}', which no training example has"
+        if len(held) == len(trained):
+            raise UserError(
+                f"{problem}, and lack '{names[min(trained - held)]}'; number the classes alike in each split"
+            )
+        log.warning("%s.", problem)
 
 
-def _pixel_range(splits: list[np.ndarray], path: Path) -> tuple[float, float]:
-    """The first usual range that holds every pixel, or else the pixels' own."""
-    if all(split.dtype == np.uint8 for split in splits):
-        return 0, 255
-    if len({float(split.max()) <= 1 for split in splits}) > 1:
-        raise UserError(f"{path}: some splits have pixels up to 1 and others above; save them on one scale")
-    low, high = min(float(split.min()) for split in splits), max(float(split.max()) for split in splits)
-    usual = [(0, 1), (-1, 1), (0, 255)]
-    return next(
-        ((start, end) for start, end in usual if start <= low and high <= end), (min(low, 0), max(high, low + 1))
-    )
+def _patients(arrays: dict[str, np.ndarray], inputs: dict[str, np.ndarray], path: Path) -> dict[str, torch.Tensor]:
+    names = {split: find_array(arrays, split, "patients", path) for split in inputs}
+    if not any(names.values()):
+        return {}
+    numbers: dict[str, torch.Tensor] = {}
+    for split, name in names.items():
+        if name is None or arrays[name].size != len(inputs[split]):
+            raise UserError(f"{path} needs one patient id for each {split} example, or data.patient_ids=none")
+        own = torch.tensor([key_of(text.encode()) for text in _texts(arrays[name].ravel())])
+        for other, others in numbers.items():
+            if (shared := torch.isin(own, others)).any():
+                row = int(shared.int().argmax())
+                raise UserError(f"{path}: one patient is in two splits, {other} and row {row} of {name}")
+        numbers[split] = own
+    return numbers
 
 
-def _channels_first(images: np.ndarray, path: Path) -> np.ndarray:
-    if images.ndim == 3:
-        return images[:, None]
-    first, last = images.shape[1] in (1, 3, 4), images.shape[-1] in (1, 3, 4)
-    if images.ndim != 4 or first == last:
-        raise UserError(
-            f"{path}: cannot tell the channels in images of shape {images.shape}; save them as (N, H, W) or"
-            " (N, H, W, 3), more than 4 px high"
-        )
-    return (images if first else images.transpose(0, 3, 1, 2))[:, :3]
+def _texts(array: np.ndarray) -> np.ndarray:
+    return np.char.decode(array, "utf-8", "backslashreplace") if array.dtype.kind == "S" else array.astype(str)

@@ -1,16 +1,22 @@
 """The settings that every data module takes."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
+from fl_lightning.errors import SettingError, unknown
 from fl_lightning.settings import Settings, setting
+
+COLUMN_ROLES = ("label", "image", "patient", "site", "split")
 
 
 @dataclass(kw_only=True, eq=False)
 class DataOptions(Settings):
-    root: str = setting("data", "The folder that holds the data sets; for npz the file, for folder the image tree")
+    root: str = setting("data", "The folder of the data sets; for npz the file, for folder the tree, for table either")
     download: bool = setting(True, "Download a named data set that is not in root")
-    partition: Literal["iid", "dirichlet", "shards", "natural"] = setting("iid", "How clients get their examples")
+    partition: Literal["auto", "iid", "dirichlet", "shards", "natural"] = setting(
+        "auto", "How clients get their examples; auto is natural for a table with sites, else iid"
+    )
     alpha: float = setting(0.5, "Dirichlet concentration; lower is more uneven", above=0)
     shards_per_client: int = setting(2, "Runs of one class that a client gets under shards", at_least=1)
     samples_per_client: int | None = setting(None, "The most training examples of a client; null: no limit", at_least=1)
@@ -19,3 +25,36 @@ class DataOptions(Settings):
     client_test_fraction: float = setting(0.0, "Share of each client kept as its own test set", at_least=0, below=1)
     evaluate_on: Literal["test", "validation"] = setting("test", "The split behind the reported accuracy")
     image_size: int | None = setting(None, "Resize images to this square; null: as they are", at_least=1, at_most=1024)
+    channels: Literal[1, 3] | None = setting(None, "Read images as grey or as colour; null: as the held-out ones are")
+    pixel_range: list[float] | None = setting(None, "[black, white] for all images; null: by type, or held-out data")
+    decide_from: Literal["held_out", "all"] = setting(
+        "held_out", "Whose examples settle the split and how inputs are read; all rules out a privacy guarantee"
+    )
+    cache: str = setting("~/.cache/fl-lightning/data", "Where data too large for memory is kept once it is decoded")
+    columns: dict[str, str | None] = setting({}, "A table's column for each of label, image, patient, site and split")
+    ignore: list[str] = setting([], "Columns of a table that are no features")
+    encoding: str | None = setting(None, "A CSV file's encoding; null: UTF-8, UTF-16 or Windows-1252")
+    decimal: Literal[".", ","] | None = setting(None, "A CSV file's decimal mark; null: as its numbers show")
+    patient_ids: Literal["shared", "per_site", "none"] = setting(
+        "shared", "Whether one id is one patient at every site, or only at its own; none ignores the ids"
+    )
+    positive: str | None = setting(None, "Of two classes, the one that sensitivity is about; null: the one named so")
+    sensitivity: float | None = setting(
+        None, "Choose the threshold that has this sensitivity on validation data; null: 0.5", above=0, at_most=1
+    )
+    class_weights: Literal["balanced"] | dict[str, float] | None = setting(
+        None, "Each class's weight in the loss, by name; balanced takes them from held-out data"
+    )
+
+    def __post_init__(self) -> None:
+        # YAML reads a class named yes or true as a switch.
+        if isinstance(self.positive, bool):
+            self.positive = str(self.positive)
+        super().__post_init__()
+        if self.pixel_range is not None and (len(self.pixel_range) != 2 or self.pixel_range[0] >= self.pixel_range[1]):
+            raise SettingError(f"pixel_range must be [low, high] with low below high, got {self.pixel_range}")
+        for role in self.columns:
+            if role not in COLUMN_ROLES:
+                raise SettingError(f"columns: {unknown('role', role, COLUMN_ROLES)}")
+        if isinstance(self.class_weights, dict) and not all(0 < w < math.inf for w in self.class_weights.values()):
+            raise SettingError(f"class_weights must be above 0 and finite, got {self.class_weights}")

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.engine.api.streams import Streams
-from fl_lightning.engine.data.federated import check_enough
+from fl_lightning.engine.data.federated import check_enough, lots_of, rows_of_patients
 
 
 def iid(count: int, clients: int, rng: np.random.Generator) -> list[np.ndarray]:
@@ -38,24 +38,47 @@ def shards(labels: np.ndarray, clients: int, per_client: int, rng: np.random.Gen
     return [np.concatenate([pieces[piece] for piece in hand]) for hand in hands]
 
 
-def partition(labels: Tensor, clients: int, options: DataOptions, seed: int) -> list[Tensor]:
-    """Each client's positions in `labels`. A multi-label row counts as its first label."""
+def partition(
+    labels: Tensor, clients: int, options: DataOptions, seed: int, patients: Tensor | None = None
+) -> list[Tensor]:
+    """Each client's positions in `labels`, with all of a patient's at one client.
+
+    A multi-label row counts as its first label, and a patient as their highest.
+    """
+    classes = (labels if labels.ndim == 1 else labels.argmax(1) + labels.amax(1)).long()
+    if patients is not None:
+        distinct, patient_of_row = patients.unique(return_inverse=True)
+        check_enough(len(distinct), clients, "patients")
+        highest = torch.zeros_like(distinct).scatter_reduce(0, patient_of_row, classes, "amax")
+        return rows_of_patients(partition(highest, clients, options, seed), patient_of_row)
     check_enough(len(labels), clients)
     rng = Streams(seed).shared("partition").numpy
-    if options.partition == "iid":
-        return [torch.from_numpy(part) for part in iid(len(labels), clients, rng)]
-    classes = (labels if labels.ndim == 1 else labels.argmax(1) + labels.amax(1)).numpy()
     if options.partition == "dirichlet":
-        parts = dirichlet(classes, clients, options.alpha, rng)
+        parts = dirichlet(classes.numpy(), clients, options.alpha, rng)
+    elif options.partition == "shards":
+        parts = shards(classes.numpy(), clients, options.shards_per_client, rng)
     else:
-        parts = shards(classes, clients, options.shards_per_client, rng)
+        parts = iid(len(labels), clients, rng)
     return [torch.from_numpy(part) for part in parts]
 
 
-def trim(positions: Tensor, client: int, options: DataOptions, seed: int) -> tuple[Tensor, Tensor]:
-    """One client's training positions, within `samples_per_client`, and those of its own test split."""
+def trim(
+    positions: Tensor, client: int, options: DataOptions, seed: int, patients: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """One client's training positions, within `samples_per_client`, and those of its own test split.
+
+    `patients` has a number for each position. A patient whom two clients hold is on the same side at both.
+    """
     held = min(round(len(positions) * options.client_test_fraction), len(positions) - 1)
-    if not held and options.samples_per_client is None:
+    if not options.client_test_fraction and options.samples_per_client is None:
         return positions, positions[:0]
-    shuffled = positions[Streams(seed).shared("trim", client).permutation(len(positions))]
+    if patients is not None:
+        lots, order = lots_of(patients, f"client test {seed}").sort(stable=True)
+        held = int((lots < options.client_test_fraction).sum())
+        held = held if held < len(positions) else 0
+    elif not held and options.samples_per_client is None:
+        return positions, positions[:0]
+    else:
+        order = Streams(seed).shared("trim", client).permutation(len(positions))
+    shuffled = positions[order]
     return shuffled[held:][: options.samples_per_client], shuffled[:held]

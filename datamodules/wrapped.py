@@ -10,7 +10,7 @@ from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.datamodules.partition import partition, trim
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.data.batches import inputs_of, labels_of
-from fl_lightning.engine.data.federated import FederatedData, Task
+from fl_lightning.engine.data.federated import FederatedData, Task, check_patients_apart
 from fl_lightning.engine.data.loaders import from_loaders
 from fl_lightning.engine.data.samples import Samples
 from fl_lightning.errors import UserError
@@ -27,18 +27,23 @@ class WrappedDataModule(DataOptions):
             if self.partition == "natural":
                 raise UserError("data.partition=natural needs train_dataloader to return one loader a site")
             rows = Streams(0).shared("limit").permutation(len(train))[: self.train_samples]
-            labels = torch.zeros(len(rows)) if self.partition == "iid" else _labels(train.subset(rows))
+            labels = torch.zeros(len(rows)) if self.partition in ("auto", "iid") else _labels(train.subset(rows))
             if labels is None:
                 raise UserError(f"data.partition={self.partition} needs class labels in each batch; use iid")
-            return [rows[part] for part in partition(labels, clients, self, seed)]
+            return [rows[part] for part in partition(labels, clients, self, seed, train.subset(rows).patients)]
 
         data = from_loaders(self.source, split, seed)
-        parts = [trim(torch.arange(len(samples)), client, self, seed) for client, samples in enumerate(data.clients)]
+        check_patients_apart(data)
+        parts = [
+            trim(torch.arange(len(samples)), client, self, seed, samples.patients)
+            for client, samples in enumerate(data.clients)
+        ]
         return replace(
             data,
             clients=[samples.subset(kept) for samples, (kept, _) in zip(data.clients, parts, strict=True)],
             client_tests={c: data.clients[c].subset(held) for c, (_, held) in enumerate(parts) if len(held)},
             test=data.test.head(self.test_samples) if data.test and self.test_samples else data.test,
+            whole_test=None if self.test_samples else data.whole_test,
         )
 
 

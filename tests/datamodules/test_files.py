@@ -2,11 +2,12 @@ import functools
 import gzip
 import hashlib
 import http.server
+import shutil
 import struct
 import threading
 import unicodedata
-import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import medmnist
 import numpy as np
@@ -15,7 +16,8 @@ import torch
 import torchvision
 from PIL import Image
 
-from fl_lightning.datamodules import FolderDataModule, NamedDataModule, NpzDataModule, corpus, folder_images
+from fl_lightning.datamodules import FolderDataModule, NamedDataModule, NpzDataModule
+from fl_lightning.datamodules.images import pixels, storage
 from fl_lightning.datamodules.named import MEDMNIST
 from fl_lightning.errors import UserError
 from fl_lightning.models import Classifier, build_network
@@ -70,9 +72,10 @@ def test_a_bad_npz_is_refused_with_the_cause(arrays, cause):
 
 def test_truncated_missing_and_huge_archives_are_refused(monkeypatch):
     module = npz(images=IMAGES, labels=LABELS)
-    monkeypatch.setattr(corpus, "MAX_BYTES", 1000)
-    monkeypatch.setattr(zipfile.ZipFile, "open", None)
-    with pytest.raises(UserError, match="above the limit"):
+    module.cache = "cache"
+    monkeypatch.setattr(storage, "MAX_BYTES", 1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2000))
+    with pytest.raises(UserError, match=r"GiB free; set data\.cache"):
         module.load()
     Path("data.npz").write_bytes(Path("data.npz").read_bytes()[:2000])
     with pytest.raises(UserError, match=r"data\.npz is truncated"):
@@ -167,7 +170,7 @@ def test_untidy_images_read_as_clean_ones():
     turned[0x0112] = 6
     save("tree/a/clean.png", RAMP)
     save("tree/a/deep.PNG", RAMP.astype(np.uint16) * 257)
-    save("tree/a/twelve bits.tiff", RAMP.astype(np.uint16) * 16)
+    save("tree/a/deep.tiff", RAMP.astype(np.uint16) * 257)
     save("tree/a/float.tif", RAMP.astype(np.float32) / 255)
     save("tree/a/größer.bmp", RAMP.repeat(2, 0).repeat(2, 1))
     save("tree/b/colour.JPG", RAMP, "RGB", quality=98)
@@ -236,7 +239,8 @@ def test_unreadable_and_huge_images_are_named(monkeypatch):
     Path("tree/b/cut.png").write_bytes(Path("tree/b/cut.png").read_bytes()[:70])
     with pytest.raises(UserError, match=r"cannot read the image .*cut\.png"):
         FolderDataModule(root="tree").load()
-    monkeypatch.setattr(folder_images, "MAX_PIXELS", 100)
+    save("tree/b/cut.png", IMAGES[0])
+    monkeypatch.setattr(pixels, "MAX_PIXELS", 100)
     with pytest.raises(UserError, match=r"good\.png: 16x16 px is above the limit"):
         FolderDataModule(root="tree").load()
 
@@ -244,20 +248,20 @@ def test_unreadable_and_huge_images_are_named(monkeypatch):
 def test_medical_mnist_as_three_untidy_sites_trains_like_a_clean_copy(real_data):
     for folder in sorted((real_data / "MedNIST").iterdir()):
         for number, path in enumerate(sorted(folder.glob("*.jpeg"))[:150]):
-            pixels, site = np.asarray(Image.open(path)), number % 3
+            scan, site = np.asarray(Image.open(path)), number % 3
             split = "test" if number >= 100 else "train"
             if site == 2 and folder.name == "Hand":
                 continue
-            save(f"clean/{split}/{site}/{folder.name}/{number}.png", pixels)
+            save(f"clean/{split}/{site}/{folder.name}/{number}.png", scan)
             if site == 0:
-                save(f"untidy/Hôpital/{split.upper()}/{folder.name.lower()}/é {number}.JPG", pixels, "RGB", quality=95)
+                save(f"untidy/Hôpital/{split.upper()}/{folder.name.lower()}/é {number}.JPG", scan, "RGB", quality=95)
             elif site == 1:
                 save(
                     f"untidy/Klinik/{split}/{folder.name}/{number}.tif",
-                    (pixels.astype(np.uint16) * 257).repeat(2, 0).repeat(2, 1),
+                    (scan.astype(np.uint16) * 257).repeat(2, 0).repeat(2, 1),
                 )
             else:
-                save(f"untidy/病院/{split}/{folder.name.upper()}/{number}.png", pixels, "RGBA")
+                save(f"untidy/病院/{split}/{folder.name.upper()}/{number}.png", scan, "RGBA")
     accuracies = []
     for root in ("clean", "untidy"):
         torch.manual_seed(0)

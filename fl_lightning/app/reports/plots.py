@@ -49,7 +49,7 @@ def curves(title: str, y: str, lines: Mapping[str, tuple[History, str]], *, perc
     with drawing(title, "round", y) as (axes, png):
         for label, line in points.items():
             if line:
-                dashes = "--" if label.startswith("eavesdropper") else "-"
+                dashes = "--" if _is_a_callbacks_accuracy(lines[label][1]) else "-"
                 axes.plot(*zip(*line, strict=True), dashes, label=label, marker="o" if len(line) < 4 else None)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         if percent:
@@ -60,12 +60,18 @@ def curves(title: str, y: str, lines: Mapping[str, tuple[History, str]], *, perc
     return png.getvalue()
 
 
+def _is_a_callbacks_accuracy(metric: str) -> bool:
+    return metric.endswith("/accuracy") and not metric.startswith(("global/", "site/"))
+
+
 def run_plots(history: History) -> dict[str, bytes]:
     names = list(dict.fromkeys(name for row in history for name in row))
-    accuracies = {"global model": "global/accuracy", "victim": "eavesdropper/victim_accuracy"}
+    accuracies = {"global model": "global/accuracy"}
     for name in names:
-        if match := re.fullmatch("(eavesdropper|site)/(.+)/accuracy", name):
+        if match := re.fullmatch("(?!global/|train/|clients/)([^/]+)/(.+)/accuracy", name):
             accuracies[f"{match[1]}: {match[2]}"] = name
+        elif match := re.fullmatch("(?!global/|train/|clients/|site/)[^/]+/([^/]+)_accuracy", name):
+            accuracies[match[1]] = name
     epsilons = {name.removesuffix("/epsilon"): (history, name) for name in names if name.endswith("/epsilon")}
     plots = {
         "accuracy": curves(
@@ -85,7 +91,7 @@ def class_counts(data: FederatedData) -> bytes | None:
         return None
     task, labels = data.task, (client.labels.cpu() for client in clients)
     counts = np.stack(
-        [each.sum(0) if task.multilabel else torch.bincount(each, minlength=task.classes) for each in labels]
+        [own.sum(0) if task.multilabel else torch.bincount(own, minlength=task.classes) for own in labels]
     )
     with drawing("Training examples of each class", "client", "class") as (axes, png):
         axes.figure.colorbar(axes.imshow(counts.T, aspect="auto", cmap="Blues", vmin=0, interpolation="nearest"))

@@ -76,7 +76,8 @@ def check_names(config: Config) -> None:
         raise unknown("model", name, [*NETWORKS, *(f"{hub}/NAME" for hub in HUBS)])
 
 
-def build_data(config: Config) -> FederatedData:
+def build_data(config: Config, *, hold_out: bool = True) -> FederatedData:
+    """Without `hold_out`, nothing is cut from a training set to test on."""
     section, options = config.data, values_of(config.data, DataOptions)
     source: Any
     if section.class_path is not None:
@@ -85,10 +86,12 @@ def build_data(config: Config) -> FederatedData:
         if not isinstance(source, Federable):
             source = WrappedDataModule(source=source, **options)
     elif section.name in OWN_DATA:
-        source = OWN_DATA[section.name](**options)
+        source = OWN_DATA[section.name](**options, hold_out=hold_out)
     else:
         source = NamedDataModule(name=section.name, **options)
     data, federation = source.federate(config.federation.clients, config.seed), config.federation
+    if section.partition == "auto":
+        section.partition = "natural" if getattr(source, "by_site", False) else "iid"
     if len(data.clients) != federation.clients:
         log.info("The data comes from %d sites, and each is one client.", len(data.clients))
         federation.clients = len(data.clients)

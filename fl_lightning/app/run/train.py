@@ -26,8 +26,12 @@ CHANGEABLE_ON_RESUME = (
     "fabric.threads",
     "data.root",
     "data.download",
+    "data.cache",
     "model.feature_cache",
     "wandb.",
+    "audit.",
+    "report.",
+    "examine.",
 )
 
 
@@ -41,7 +45,8 @@ def train(configs: Sequence[str], overrides: Sequence[str]) -> None:
 
 def resume(path: str, configs: Sequence[str], overrides: Sequence[str]) -> None:
     folder = RunFolder.existing(path)
-    saved = read_yaml(folder.config)
+    # A config from before these keys existed belongs to a run that split and read its data in that way.
+    saved = merged([{"data": {"decide_from": "all", "patient_ids": "none"}}, read_yaml(folder.config)])
     config = Config.from_dict(merged([saved, *load_layers(configs, overrides)]))
     for key, before in changed_keys(Config.from_dict(merged([saved])), config).items():
         if not key.startswith(CHANGEABLE_ON_RESUME):
@@ -80,6 +85,8 @@ def run(config: Config, folder: RunFolder | None, *, name: str = "run", resuming
             resolve_mode(config.wandb)
         fabric = assembly.build_fabric(config.fabric)
         data = assembly.build_data(config)
+        if resuming and config.data.decide_from == "all":
+            data.decided_by_training = None
         module = assembly.build_module(config, data, fabric.device)
         federation = Federation(
             **values_of(config.federation),

@@ -1,9 +1,11 @@
 """The data that a federation runs on: each client's examples, and the held-out sets."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
+import torch
 from torch import Tensor
 
 from fl_lightning.engine.api.streams import Streams
@@ -16,13 +18,25 @@ MIN_PUBLIC = 100
 
 @dataclass(frozen=True)
 class Task:
-    """A classification problem."""
+    """A classification problem.
+
+    Args:
+        input_shape: The shape of one example.
+        class_names: In the order of their ids.
+        multilabel: Whether an example may have several classes.
+        medical: Also report balanced accuracy and AUC.
+        positive: Of two classes, the id of the one that sensitivity is about.
+        sensitivity: The sensitivity that the threshold is chosen for, on validation data. None: it is 0.5.
+        class_weights: Each class's weight in a shipped model's loss. No training example decides them.
+    """
 
     input_shape: tuple[int, ...]
     class_names: tuple[str, ...]
     multilabel: bool = False
     medical: bool = False
-    """Also report balanced accuracy and AUC."""
+    positive: int = 1
+    sensitivity: float | None = None
+    class_weights: tuple[float, ...] | None = None
 
     @property
     def classes(self) -> int:
@@ -36,20 +50,42 @@ class FederatedData:
     clients: Sequence[Samples]
     test: Samples | None = None
     public: Samples | None = None
-    """The attackers' side knowledge. No client holds it, and the reported accuracy leaves it out."""
+    """The attackers' side knowledge. No client holds it, and `test` leaves it out."""
     client_tests: dict[int, Samples] = field(default_factory=dict)
     site_names: Sequence[str] = ()
     task: Task | None = None
     private: bool = True
     """Whether these are the user's own examples rather than a published data set."""
+    validation: Samples | None = None
+    """The examples that a threshold is chosen on."""
+    whole_test: Samples | None = None
+    """The test set before the public split was cut from it."""
+    whole_client_tests: dict[int, Samples] = field(default_factory=dict)
+    """Likewise, for the clients' own test sets."""
+    attacked: bool = True
+    """Whether an attack may use the public split."""
+    preprocessing: dict[str, Any] | None = None
+    """How the files became inputs, in plain values that are stored with the model."""
+    decided_by_training: str | None = None
+    """What the training examples decided about reading the data, and the remedy. No guarantee covers that."""
+
+    def reported_tests(self) -> tuple[Samples | None, dict[int, Samples]]:
+        """What the global model is scored on: the whole test sets, so that figures compare with published ones.
+
+        Only a benchmark that is under attack leaves the public split out, to be scored as the attacker's copy is.
+        """
+        if self.whole_test is None or (self.attacked and not (self.task and self.task.medical)):
+            return self.test, self.client_tests
+        return self.whole_test, self.client_tests | self.whole_client_tests
 
     def sets(self) -> list[Samples]:
-        every = [*self.clients, self.test, self.public, *self.client_tests.values()]
+        """The clients' sets and the held-out ones. `whole_test` is `test` and `public` again, and is left out."""
+        every = [*self.clients, self.test, self.public, *self.client_tests.values(), self.validation]
         return [samples for samples in every if samples is not None]
 
     def arrays(self) -> list[Arrays]:
         """The distinct tensors behind all the sets."""
-        return list(dict.fromkeys(each.arrays for each in self.sets() if isinstance(each, ArraySamples)))
+        return list(dict.fromkeys(part.arrays for part in self.sets() if isinstance(part, ArraySamples)))
 
 
 @runtime_checkable
@@ -74,12 +110,57 @@ def take_public(validation: Samples | None, test: Samples | None) -> tuple[Sampl
     if test is None or not size:
         return None, test
     order = _fixed_order(len(test))
+    if (patients := test.patients) is not None:
+        order = lots_of(patients, "public").argsort(stable=True)
+        # The cut moves on to the end of the patient whom it would divide.
+        size = int(torch.isin(patients, patients[order[:size]]).sum())
+        if size == len(test):
+            return None, test
     return test.subset(order[:size]), test.subset(order[size:].sort().values)
 
 
-def check_enough(samples: int, clients: int) -> None:
+def check_enough(samples: int, clients: int, unit: str = "samples") -> None:
     if clients > samples:
-        raise UserError(f"more clients ({clients}) than training samples ({samples}); lower federation.clients")
+        raise UserError(f"more clients ({clients}) than training {unit} ({samples}); lower federation.clients")
+
+
+def lots_of(keys: Tensor, salt: str) -> Tensor:
+    """A number in [0, 1) for each key. It looks random, and no other key has a say in it."""
+    digests = (hashlib.blake2b(f"{salt} {key}".encode(), digest_size=6).digest() for key in keys.tolist())
+    return torch.tensor([int.from_bytes(digest) / 2**48 for digest in digests], dtype=torch.float64)
+
+
+def rows_of_patients(groups: Sequence[Tensor], patient_of_row: Tensor) -> list[Tensor]:
+    """The rows of each group of patients. The groups hold each of the patients 0 to n - 1 once."""
+    group_of_patient = torch.empty(sum(map(len, groups)), dtype=torch.long)
+    for number, group in enumerate(groups):
+        group_of_patient[group] = number
+    group_of_row = group_of_patient[patient_of_row]
+    return list(group_of_row.argsort(stable=True).split(group_of_row.bincount(minlength=len(groups)).tolist()))
+
+
+def iid_shares(train: Samples, clients: int, seed: int) -> Sequence[Tensor]:
+    """Random shares of equal size: of patients where they are known, and else of examples."""
+    stream = Streams(seed).shared("partition")
+    if (patients := train.patients) is None:
+        check_enough(len(train), clients)
+        return stream.permutation(len(train)).tensor_split(clients)
+    distinct, patient_of_row = patients.unique(return_inverse=True)
+    check_enough(len(distinct), clients, "patients")
+    return rows_of_patients(stream.permutation(len(distinct)).tensor_split(clients), patient_of_row)
+
+
+def check_patients_apart(data: FederatedData) -> None:
+    """Refuses held-out examples of a patient who is trained on: they would flatter the model and hide membership."""
+    trained = [patients for client in data.clients if (patients := client.patients) is not None]
+    for held_out in (data.test, data.public):
+        if not trained or held_out is None or (patients := held_out.patients) is None:
+            continue
+        if (shared := torch.isin(patients, torch.cat(trained))).any():
+            raise UserError(
+                f"{len(patients[shared].unique())} patients are in two splits: item {held_out.indices[shared][0]} of"
+                " the held-out dataset belongs to a patient of the training set. Split by patient"
+            )
 
 
 def _fixed_order(count: int) -> Tensor:

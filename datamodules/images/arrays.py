@@ -1,0 +1,115 @@
+"""Arrays of images as a source of examples."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_lightning.datamodules.corpus import Split, key_of
+from fl_lightning.datamodules.images.pixels import BYTE_RANGE, Pixels, Range, extent, to_bytes, usual_range
+from fl_lightning.datamodules.images.reading import ImageReading, fit_ranges, report_faults
+from fl_lightning.datamodules.images.storage import CHUNK_VALUES, file_identity, stored
+from fl_lightning.datamodules.options import DataOptions
+from fl_lightning.engine.api.streams import Streams
+from fl_lightning.errors import UserError
+
+SAMPLE = 1000
+"""How many held-out images are looked at to find the scale."""
+
+
+@dataclass(frozen=True)
+class ImageArrays:
+    """A file's arrays of images (N, H, W, C). Rows count on from one array to the next."""
+
+    arrays: Sequence[np.ndarray]
+    path: Path
+
+    def keys(self, rows: Tensor) -> Tensor:
+        """Of each image on a scale of its own, so that the split is the same whichever type the file was saved in."""
+        keys = []
+        for pixels in self._images(rows):
+            values = pixels.values
+            scale = pixels.own_range or usual_range([extent(values)], whole=values.dtype.kind != "f")
+            keys.append(key_of(to_bytes(values, scale).tobytes()))
+        return torch.tensor(keys, dtype=torch.long)
+
+    def fit(self, held_out: Split, train: Split, options: DataOptions) -> ImageReading:
+        _, height, width, channels = self.arrays[0].shape
+        reading = ImageReading(channels=options.channels or channels, height=height, width=width, from_arrays=True)
+        if options.pixel_range is not None:
+            return replace(reading, pixel_range=(options.pixel_range[0], options.pixel_range[1]))
+        if all(array.dtype == np.uint8 for array in self.arrays):
+            return reading
+        self._check_one_scale()
+        if options.decide_from == "all":
+            return replace(reading, ranges={"array": self._range_of_all()})
+        ranges, decided = fit_ranges(self._images(_sample(held_out.inputs)), self._images(_sample(train.inputs)))
+        return replace(reading, ranges=ranges, decided_by_training=decided)
+
+    def read(self, rows: Tensor, reading: ImageReading, cache: str) -> Tensor:
+        shape = (reading.channels, reading.height, reading.width)
+        as_they_are = reading.pixel_range is None and all(
+            array.dtype == np.uint8 and (array.shape[3], *array.shape[1:3]) == shape for array in self.arrays
+        )
+
+        def chunks() -> Iterator[np.ndarray]:
+            if as_they_are:
+                yield from (images.transpose(0, 3, 1, 2) for images in self._chunks(rows))
+                return
+            faults: Counter[str] = Counter()
+            yield from (reading.apply(pixels, faults)[None] for pixels in self._images(rows))
+            report_faults(faults, len(rows))
+
+        identity = (file_identity(self.path), reading.as_dict(), key_of(rows.numpy().tobytes()))
+        return stored(chunks(), (len(rows), *shape), cache, identity)
+
+    def _chunks(self, rows: Tensor) -> Iterator[np.ndarray]:
+        starts = np.cumsum([0, *map(len, self.arrays)])
+        owners = np.searchsorted(starts, rows.numpy(), side="right") - 1
+        step = max(CHUNK_VALUES // math.prod(self.arrays[0].shape[1:]), 1)
+        cuts = sorted({*range(0, len(rows), step), *(np.flatnonzero(np.diff(owners)) + 1)})
+        for start, end in zip(cuts, [*cuts[1:], len(rows)], strict=False):
+            images = self.arrays[owners[start]][rows[start:end].numpy() - starts[owners[start]]]
+            if images.dtype.kind == "f" and not np.isfinite(images).all():
+                raise UserError(f"{self.path}: the images must be finite numbers")
+            yield images
+
+    def _images(self, rows: Tensor) -> Iterator[Pixels]:
+        for images in self._chunks(rows):
+            own_range = BYTE_RANGE if images.dtype == np.uint8 else None
+            values = images.astype(np.uint8) if images.dtype == bool else images
+            for image in values[..., 0] if values.shape[3] == 1 else values:
+                yield Pixels(image, "array", own_range)
+
+    def _check_one_scale(self) -> None:
+        tops = [float(np.median([image.max() for image in array[:: len(array) // 50 + 1]])) for array in self.arrays]
+        if min(tops) <= 1 and max(tops) > 16:
+            raise UserError(f"{self.path}: some splits have pixels up to 1 and others above; save them on one scale")
+
+    def _range_of_all(self) -> Range:
+        """The first usual range that holds every pixel, or else the pixels' own."""
+        low, high = min(float(array.min()) for array in self.arrays), max(float(array.max()) for array in self.arrays)
+        holding = [(start, end) for start, end in ((0, 1), (-1, 1), BYTE_RANGE) if start <= low and high <= end]
+        return holding[0] if holding else (min(low, 0), max(high, low + 1))
+
+
+def channels_last(images: np.ndarray, path: Path) -> np.ndarray:
+    """A view of shape (N, H, W, 1) or (N, H, W, 3)."""
+    if images.ndim == 3:
+        return images[..., None]
+    first, last = images.shape[1] in (1, 3, 4), images.shape[-1] in (1, 3, 4)
+    if images.ndim != 4 or first == last:
+        raise UserError(
+            f"{path}: cannot tell the channels in images of shape {images.shape}; save them as (N, H, W) or"
+            " (N, H, W, 3), more than 4 px high"
+        )
+    return (images.transpose(0, 2, 3, 1) if first else images)[..., :3]
+
+
+def _sample(rows: Tensor) -> Tensor:
+    return rows[Streams(0).shared("reading").permutation(len(rows))[:SAMPLE]].sort().values

@@ -1,0 +1,76 @@
+"""Decodes one image file to its upright values."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from fl_lightning.datamodules.images.dicom import is_dicom, read_dicom
+from fl_lightning.datamodules.images.pixels import BYTE_RANGE, Pixels, check_pixel_count
+from fl_lightning.errors import UserError
+
+FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+"""Pillow goes by a file's content, and would hand some other formats to outside programs."""
+TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+PNG_START = b"\x89PNG"
+
+
+def decode(path: Path) -> Pixels:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            pixels = _decode(path)
+        if pixels.values.dtype.kind == "f" and not np.isfinite(pixels.values).all():
+            raise ValueError("it has pixels that are not finite")
+    except Exception as error:  # The decoders raise errors of many kinds on a damaged file.
+        raise UserError(f"cannot read the image {path}: {' '.join(str(error).split())[:300]}") from error
+    return pixels
+
+
+def _decode(path: Path) -> Pixels:
+    if is_dicom(path):
+        return read_dicom(path)
+    with path.open("rb") as file:
+        start = file.read(26)
+    if start.startswith(TIFF_STARTS) and (deep := _deep_tiff(path)):
+        return deep
+    with Image.open(path, formats=FORMATS) as image:
+        check_pixel_count(*image.size)
+        # Pillow keeps only the high byte of 16-bit colour. A PNG's 25th byte is its depth.
+        if start.startswith(PNG_START) and start[24] == 16 and not image.mode.startswith("I"):
+            import imagecodecs
+
+            values = imagecodecs.png_decode(path.read_bytes())
+            return _deep(_upright(values, image.getexif().get(ExifTags.Base.Orientation, 1)))
+        upright = ImageOps.exif_transpose(image)
+        if upright.mode == "F" or upright.mode.startswith("I"):
+            return _deep(np.asarray(upright))
+        grey = Image.getmodebase(upright.mode) == "L"
+        return Pixels(np.asarray(upright.convert("L" if grey else "RGB")), "bytes", BYTE_RANGE)
+
+
+def _deep_tiff(path: Path) -> Pixels | None:
+    import tifffile
+
+    with tifffile.TiffFile(path) as tiff:
+        page = tiff.pages.first
+        if not isinstance(page.bitspersample, int) or page.bitspersample <= 8:
+            return None
+        check_pixel_count(page.imagewidth, page.imagelength)
+        values = np.moveaxis(page.asarray(), page.axes.index("S"), -1) if "S" in page.axes else page.asarray()
+        values = _upright(values, int(page.tags.valueof("Orientation", 1)))
+        return _deep(values, page.bitspersample, inverted=page.photometric == tifffile.PHOTOMETRIC.MINISWHITE)
+
+
+def _deep(values: np.ndarray, bits: int = 16, *, inverted: bool = False) -> Pixels:
+    if values.ndim == 3:
+        values = values[..., :3] if values.shape[-1] >= 3 else values[..., 0]
+    own_range = (0, 2.0**bits - 1) if bits < 16 else None
+    return Pixels(values, "float" if values.dtype.kind == "f" else "whole", own_range, inverted)
+
+
+def _upright(values: np.ndarray, orientation: int) -> np.ndarray:
+    """Applies an EXIF orientation, from 1 to 8."""
+    values = values.swapaxes(0, 1) if orientation > 4 else values
+    values = values[:, ::-1] if orientation in (2, 3, 6, 7) else values
+    return values[::-1] if orientation in (3, 4, 7, 8) else values

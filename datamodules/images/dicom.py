@@ -1,0 +1,85 @@
+"""Reads DICOM files through pydicom."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fl_lightning.datamodules.images.pixels import BYTE_RANGE, Pixels, check_pixel_count
+from fl_lightning.errors import UserError
+
+DICOM_SUFFIXES = {".dcm", ".dicom", ".dic", ".ima"}
+
+
+def is_dicom(path: Path) -> bool:
+    """Archives often export files with no suffix, or with a UID for a name."""
+    with path.open("rb") as file:
+        start = file.read(132)
+    return start[128:] == b"DICM" or path.suffix.lower() in DICOM_SUFFIXES
+
+
+def patient_id(path: Path) -> str | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            header = _dataset(path, stop_before_pixels=True, specific_tags=["PatientID"])
+            return str(header.get("PatientID") or "").strip() or None
+    except Exception as error:  # pydicom raises errors of many kinds on a damaged file.
+        raise UserError(f"cannot read the DICOM file {path}: {error}") from error
+
+
+def read_dicom(path: Path) -> Pixels:
+    """The first frame, after the modality's rescale."""
+    from pydicom import pixels, uid
+
+    dataset = _dataset(path, defer_size="1 MB")
+    if not any(name in dataset for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
+        raise ValueError("it holds no image")
+    check_pixel_count(dataset.Columns, dataset.Rows)
+    if "TransferSyntaxUID" not in dataset.file_meta:
+        implicit, little = dataset.original_encoding
+        explicit = uid.ExplicitVRLittleEndian if little else uid.ExplicitVRBigEndian
+        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
+    stored = pixels.pixel_array(dataset, index=0)
+    interpretation, bits = dataset.PhotometricInterpretation, dataset.get("BitsStored", 32)
+    if interpretation == "PALETTE COLOR":
+        colours = pixels.apply_color_lut(stored, dataset)[..., :3]
+        return Pixels(colours, "dicom", (0, float(np.iinfo(colours.dtype).max)))
+    if stored.ndim == 3:
+        return Pixels(stored, "bytes" if bits == 8 else "dicom", (0, 2.0**bits - 1))
+
+    _lift_frame_settings(dataset)
+    values, inverted = pixels.apply_modality_lut(stored, dataset), interpretation == "MONOCHROME1"
+    # Files of 16 bits often fill fewer, and rescaled values have no natural ends.
+    states_range = bits < 16 and stored.dtype.kind == "u" and np.array_equal(values, stored)
+    own_range = (0, 2.0**bits - 1) if states_range else None
+    return Pixels(values, "bytes" if own_range == BYTE_RANGE else "dicom", own_range, inverted, _shown(values, dataset))
+
+
+def _dataset(path: Path, **options: Any) -> Any:
+    import pydicom
+
+    return pydicom.dcmread(path, force=True, **options)
+
+
+def _lift_frame_settings(dataset: Any) -> None:
+    """Enhanced files keep the rescale and the window with their frames, where pydicom's functions do not look."""
+    for groups in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
+        for group in (dataset.get(groups) or [])[:1]:
+            for name in ("PixelValueTransformationSequence", "FrameVOILUTSequence"):
+                for item in (group.get(name) or [])[:1]:
+                    dataset.update(item)
+
+
+def _shown(values: np.ndarray, dataset: Any) -> np.ndarray | None:
+    """The values in [0, 1] through the file's first look-up table or window, if it has one."""
+    from pydicom import pixels
+
+    if dataset.get("VOILUTSequence"):
+        bits = dataset.VOILUTSequence[0].LUTDescriptor[2]
+        return pixels.apply_voi(np.rint(values).astype(np.int64), dataset) / (2**bits - 1)
+    if dataset.get("WindowCenter") is None or dataset.get("WindowWidth") is None:
+        return None
+    # pydicom's output range depends on the header, so it is asked what lies far below and far above the window.
+    black, white = pixels.apply_windowing(np.array([-1e30, 1e30]), dataset)
+    return (pixels.apply_windowing(values.astype(np.float64), dataset) - black) / (white - black)

@@ -1,0 +1,177 @@
+"""How a data set's images become inputs: one size, one number of channels, and one scale for each kind of file."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision.transforms.v2.functional import resize
+
+from fl_lightning.datamodules.images.pixels import (
+    BYTE_RANGE,
+    Pixels,
+    Range,
+    extent,
+    share_outside,
+    to_bytes,
+    usual_range,
+)
+from fl_lightning.datamodules.options import DataOptions
+
+log = logging.getLogger(__name__)
+
+DEFAULT_SIDE = 128
+"""Without `image_size`, files take the most common size, scaled down to at most this."""
+COLOUR_SPREAD = 8
+"""Channels that never differ by more than this are a grey image saved as colour."""
+COLOURED_SHARE = 0.005
+"""Fewer coloured pixels than this are marks on grey images."""
+FEW_IMAGES = 32
+"""Fewer held-out images than this may miss the data set's range."""
+MANY = 0.05
+"""A notice is given when so many of the images are spoilt by the reading."""
+FAULTS = {
+    "clipped": "have many values outside the scale, which are clipped; set data.pixel_range",
+    "dark": "are nearly black on the data set's scale; set data.pixel_range",
+    "coloured": "have colour, and are read as grey; set data.channels=3 to keep it",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageReading:
+    """Takes any image to uint8 (channels, height, width), without a look at any other.
+
+    Args:
+        channels: 1 for grey, 3 for colour.
+        height: In pixels.
+        width: In pixels.
+        pixel_range: Black and white for every image. Files of 8 bits keep theirs if it reaches beyond 0 to 255.
+        ranges: Otherwise, black and white for each kind of image whose files do not state them.
+        from_arrays: Whether the run resized arrays, by torchvision, and not files, by Pillow.
+        decided_by_training: Set where the held-out images were too few to find the scale.
+    """
+
+    channels: int
+    height: int
+    width: int
+    pixel_range: Range | None = None
+    ranges: dict[str, Range] = field(default_factory=dict)
+    from_arrays: bool = False
+    decided_by_training: str | None = None
+
+    @classmethod
+    def ending_at(cls, shape: Sequence[int], reading: Self | None) -> Self:
+        """`reading`, followed by the resize that gave inputs of this shape."""
+        channels, height, width = shape
+        if reading is not None and (reading.height, reading.width) == (height, width):
+            return reading
+        start = reading or cls(channels=channels, height=height, width=width)
+        return replace(start, height=height, width=width, from_arrays=True)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"kind": "images"} | {
+            name: value for name, value in asdict(self).items() if name != "decided_by_training"
+        }
+
+    def scale_of(self, pixels: Pixels) -> Range:
+        if self.pixel_range is not None:
+            low, high = self.pixel_range
+            return BYTE_RANGE if pixels.kind == "bytes" and (low < 0 or high > 255) else (low, high)
+        return pixels.own_range or self.ranges.get(pixels.kind) or self._unseen_scale(pixels)
+
+    def levels(self, pixels: Pixels, faults: Counter[str] | None = None) -> np.ndarray:
+        """The image in 8 bits, at its own size and channels."""
+        if pixels.shown is not None and self.pixel_range is None:
+            levels = to_bytes(pixels.shown, (0, 1))
+        else:
+            scale = self.scale_of(pixels)
+            levels = to_bytes(pixels.values, scale)
+            if faults is not None and levels is not pixels.values:
+                faults["clipped"] += share_outside(pixels.values, scale) > 0.01
+                faults["dark"] += bool(levels.max() < 20)
+        return 255 - levels if pixels.inverted else levels
+
+    def apply(self, pixels: Pixels, faults: Counter[str] | None = None) -> np.ndarray:
+        """The input for one image. `faults` counts what was lost."""
+        levels = self.levels(pixels, faults)
+        if levels.ndim == 3 and self.channels == 1:
+            share = coloured_share(levels)
+            levels = np.asarray(Image.fromarray(levels).convert("L")) if share else levels[..., 1]
+            if faults is not None:
+                faults["coloured"] += share > COLOURED_SHARE
+        if levels.shape[:2] != (self.height, self.width) and not self.from_arrays:
+            levels = np.asarray(Image.fromarray(levels).resize((self.width, self.height), Image.Resampling.BILINEAR))
+        planes = np.atleast_3d(levels).transpose(2, 0, 1)
+        if planes.shape[1:] != (self.height, self.width):
+            planes = resize(torch.from_numpy(planes.copy()), [self.height, self.width], antialias=True).numpy()
+        return np.broadcast_to(planes, (self.channels, self.height, self.width))
+
+    def _unseen_scale(self, pixels: Pixels) -> Range:
+        """For a kind of file that the held-out images lack: the scale of its kin, or else of its type."""
+        if pixels.values.dtype.kind == "f" and pixels.kind != "dicom":
+            return self.ranges.get("array", (0, 1))
+        kin = [self.ranges[kind] for kind in ("whole", "dicom", "array") if self.ranges.get(kind, BYTE_RANGE)[1] > 255]
+        return kin[0] if kin else (0, 65535)
+
+
+def coloured_share(levels: np.ndarray) -> float:
+    if levels.ndim == 2:
+        return 0.0
+    red, green, blue = levels.transpose(2, 0, 1)
+    spread = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
+    return float((spread > COLOUR_SPREAD).mean())
+
+
+def fit_ranges(held_out: Iterable[Pixels], train: Iterable[Pixels]) -> tuple[dict[str, Range], str | None]:
+    """Each kind's scale from held-out images and, if the training images had to help, the remedy.
+
+    They help only where a few held-out images miss the range of many others. A run with a privacy guarantee is then
+    refused, so under a guarantee the scale is always the held-out images'.
+    """
+    (seen, whole), (others, others_whole) = _extents(held_out), _extents(train)
+    ranges = {kind: usual_range(extents, whole=whole[kind]) for kind, extents in seen.items()}
+    decided = None
+    for kind, extents in others.items():
+        known = seen.get(kind, [])
+        outside = [pair for pair in extents if kind not in ranges or share_outside(np.array(pair), ranges[kind])]
+        if len(known) < FEW_IMAGES and len(outside) >= max(len(extents) / 8, 2 if known else 1):
+            ranges[kind] = usual_range(known + extents, whole=others_whole[kind])
+            decided = "the held-out images are too few to show the pixels' scale; set data.pixel_range"
+    return ranges, decided
+
+
+def fit_shape(scaled: ImageReading, held_out: Iterable[Pixels], options: DataOptions) -> ImageReading:
+    """`scaled` with the size and the channels that the settings or the held-out files call for."""
+    sizes: Counter[tuple[int, ...]] = Counter()
+    coloured = []
+    for pixels in held_out:
+        sizes[pixels.values.shape[:2]] += 1
+        coloured.append(coloured_share(scaled.levels(pixels)))
+    if options.image_size:
+        height = width = options.image_size
+    else:
+        common = sizes.most_common(1)[0][0]
+        height, width = (max(round(side * min(1, DEFAULT_SIDE / max(common))), 1) for side in common)
+    has_colour = any(coloured) if options.decide_from == "all" else np.mean(coloured) > COLOURED_SHARE
+    return replace(scaled, height=height, width=width, channels=options.channels or (3 if has_colour else 1))
+
+
+def report_faults(faults: Counter[str], images: int) -> None:
+    for fault, count in faults.items():
+        if count > MANY * images and count > 1:
+            log.warning("%d of %d images %s.", count, images, FAULTS[fault])
+
+
+def _extents(images: Iterable[Pixels]) -> tuple[dict[str, list[Range]], dict[str, bool]]:
+    """By kind, the extent of each image that states no scale of its own, and whether all are whole numbers."""
+    extents: dict[str, list[Range]] = defaultdict(list)
+    whole: dict[str, bool] = {}
+    for pixels in images:
+        if pixels.own_range is None and pixels.shown is None:
+            extents[pixels.kind].append(extent(pixels.values))
+            whole[pixels.kind] = whole.get(pixels.kind, True) and pixels.values.dtype.kind != "f"
+    return extents, whole

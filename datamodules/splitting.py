@@ -1,0 +1,138 @@
+"""Takes a corpus from its files to its final splits, in a way that gives no training example a say about another.
+
+A privacy guarantee compares two data sets that differ in one record or patient. It is void if that one also moves
+another across a split, or changes the scale that the others are read at.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fl_lightning.datamodules.corpus import Corpus, Split
+from fl_lightning.datamodules.options import DataOptions
+from fl_lightning.engine.api.streams import Streams
+from fl_lightning.engine.data.federated import lots_of
+from fl_lightning.errors import UserError
+
+TEST_FRACTION = 0.2
+VALIDATION_FRACTION = 0.1
+DECIDED_BY_ALL = "with data.decide_from=all they decide the split and the scale; set data.decide_from=held_out"
+
+
+def prepare(corpus: Corpus, options: DataOptions, *, hold_out: bool = True) -> Corpus:
+    """The decoded examples that a run uses, with `test` as the split that is reported.
+
+    Without `hold_out`, no split is cut from the training set, and there may be no test set.
+    """
+    if corpus.private and options.decide_from == "all":
+        corpus = replace(read(fitted(corpus, options), options), decided_by_training=DECIDED_BY_ALL)
+    if hold_out and corpus.test is None and corpus.validation is None:
+        corpus = _hold_out(corpus, "test", TEST_FRACTION, options)
+    corpus = fitted(corpus, options)
+
+    if corpus.test is None and options.evaluate_on == "test":
+        corpus = replace(corpus, validation=None, test=corpus.validation)
+    if hold_out and corpus.validation is None and (options.evaluate_on == "validation" or options.sensitivity):
+        corpus = _hold_out(corpus, "validation", VALIDATION_FRACTION, options)
+    if options.evaluate_on == "validation":
+        corpus = replace(corpus, validation=None, test=corpus.validation)
+    if hold_out:
+        _check_enough(corpus, options)
+        corpus = replace(corpus, decided_by_training=corpus.decided_by_training or _lone_class(corpus))
+
+    limits = {"train": options.train_samples, "validation": options.test_samples, "test": options.test_samples}
+    used = {name: _limited(split, limits[name], corpus.shuffled) for name, split in corpus.splits().items() if split}
+    corpus = read(corpus.with_splits(used), options)
+    resized = {name: split.resized(options.image_size, options.cache) for name, split in corpus.splits().items()}
+    return corpus.with_splits(resized)
+
+
+def fitted(corpus: Corpus, options: DataOptions) -> Corpus:
+    """The corpus with the reading that its held-out examples call for."""
+    if corpus.source is None or corpus.reading is not None:
+        return corpus
+    held_out = [split for name, split in corpus.splits().items() if name != "train" and split]
+    if options.decide_from == "all" or not corpus.private:
+        held_out.append(corpus.train)
+    elif not held_out:
+        held_out = [_hold_out(corpus, "test", TEST_FRACTION, options).test or corpus.train]
+    sites = [split.sites for split in held_out if split.sites is not None]
+    rows = torch.cat([split.inputs for split in held_out])
+    reference = Split(rows, torch.cat([split.labels for split in held_out]), torch.cat(sites) if sites else None)
+    reading = corpus.source.fit(reference, corpus.train, options)
+    return replace(
+        corpus, reading=reading, decided_by_training=corpus.decided_by_training or reading.decided_by_training
+    )
+
+
+def read(corpus: Corpus, options: DataOptions) -> Corpus:
+    """Decodes the rows of a fitted corpus."""
+    if corpus.source is None:
+        return corpus
+    splits = {
+        name: replace(split, inputs=corpus.source.read(split.inputs, corpus.reading, options.cache))
+        for name, split in corpus.splits().items()
+    }
+    return replace(corpus.with_splits(splits), source=None)
+
+
+def _hold_out(corpus: Corpus, name: str, fraction: float, options: DataOptions) -> Corpus:
+    """Makes the split `name` out of the training set. Each patient, or else each example, draws its own lot."""
+    train, decided = corpus.train, corpus.decided_by_training
+    if train.patients is None and name == "validation" and corpus.shuffled:
+        cut = round(len(train) * (1 - fraction))
+        rest, held = train[:cut], train[cut:]
+    elif train.patients is None and (options.decide_from == "all" or not corpus.private):
+        corpus = read(fitted(corpus, options), options)
+        rest, held = corpus.train.held_out(fraction, name)
+    else:
+        keys = _unit_keys(corpus)
+        lots = lots_of(keys, name)
+        rest, held = train.divided(lots < fraction, lots_of(keys, "order"))
+        if not rest or not held:
+            rest, held = train.held_out(fraction, name, lots)
+            decided = f"so few examples cannot be split by lot; give the data a {name} split of its own"
+    return replace(corpus.with_splits(corpus.splits() | {"train": rest, name: held}), decided_by_training=decided)
+
+
+def _unit_keys(corpus: Corpus) -> Tensor:
+    train = corpus.train
+    if train.patients is not None:
+        return train.patients
+    return train.content_keys() if corpus.source is None else corpus.source.keys(train.inputs)
+
+
+def _limited(split: Split, limit: int | None, shuffled: bool) -> Split:
+    if limit is None or limit >= len(split):
+        return split
+    return split[slice(limit) if shuffled else Streams(0).shared("limit").permutation(len(split))[:limit]]
+
+
+def _check_enough(corpus: Corpus, options: DataOptions) -> None:
+    train = corpus.train
+    if train and corpus.test:
+        return
+    if train.patients is None:
+        raise UserError(f"{options.root} has too few examples ({len(train)}) to hold any out for testing")
+    raise UserError(
+        f"{options.root} has too few patients ({len(train.patients.unique())}) to hold any out for testing; if its"
+        " ids are placeholders, set data.patient_ids=none"
+    )
+
+
+def _lone_class(corpus: Corpus) -> str | None:
+    """The model has an output for each class, which would give away a class that only one person has."""
+    train = corpus.train
+    if not corpus.private or train.labels.ndim != 1:
+        return None
+    units = torch.arange(len(train)) if train.patients is None else train.patients
+    holders = torch.stack([train.labels, units]).unique(dim=1)[0].bincount()
+    held_out = torch.cat([split.labels for name, split in corpus.splits().items() if name != "train"])
+    for label in torch.where(holders == 1)[0]:
+        if label not in held_out:
+            return (
+                f"class '{corpus.class_names[label]}' has one record or patient and no held-out example, so the model's"
+                " outputs would show it; remove that class or merge it with another"
+            )
+    return None
