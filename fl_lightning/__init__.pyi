@@ -1,69 +1,62 @@
 from .engine.api.callback import FederatedCallback as FederatedCallback
-from .engine.api.contract import Capability as Capability
-from .engine.api.contract import Contract as Contract
-from .engine.api.contract import Stage as Stage
-from .engine.api.layout import Entries as Entries
-from .engine.api.layout import FlatModel as FlatModel
-from .engine.api.layout import Layout as Layout
-from .engine.api.layout import flatten as flatten
-from .engine.api.messages import MeanUpdate as MeanUpdate
-from .engine.api.messages import Message as Message
-from .engine.api.messages import Sum as Sum
-from .engine.api.reporting import Finding as Finding
-from .engine.api.reporting import Outcome as Outcome
-from .engine.api.reporting import Reporter as Reporter
-from .engine.api.reporting import RoundReport as RoundReport
-from .engine.api.reporting import Table as Table
-from .engine.api.results import Adversary as Adversary
-from .engine.api.results import AttackResult as AttackResult
-from .engine.api.results import Verdict as Verdict
+from .engine.api.contract import Capability as Capability, Contract as Contract, Stage as Stage
+from .engine.api.layout import Entries as Entries, FlatModel as FlatModel, Layout as Layout, flatten as flatten
+from .engine.api.messages import MeanUpdate as MeanUpdate, Message as Message, Sum as Sum
+from .engine.api.reporting import (
+    Finding as Finding,
+    Outcome as Outcome,
+    Reporter as Reporter,
+    RoundReport as RoundReport,
+    Table as Table,
+)
+from .engine.api.results import Adversary as Adversary, AttackResult as AttackResult, Verdict as Verdict
 from .engine.api.scoring import Scoring as Scoring
 from .engine.api.setup import Setup as Setup
-from .engine.api.streams import Stream as Stream
-from .engine.api.streams import Streams as Streams
-from .engine.api.views import Commit as Commit
-from .engine.api.views import Delivery as Delivery
-from .engine.api.views import Notes as Notes
-from .engine.api.views import Probe as Probe
-from .engine.api.views import Server as Server
-from .engine.api.views import Tap as Tap
-from .engine.api.views import Turn as Turn
-from .engine.api.views import turn_of as turn_of
+from .engine.api.streams import Stream as Stream, Streams as Streams
+from .engine.api.views import (
+    Commit as Commit,
+    Delivery as Delivery,
+    Notes as Notes,
+    Probe as Probe,
+    Server as Server,
+    Tap as Tap,
+    Turn as Turn,
+    turn_of as turn_of,
+)
 from .engine.bridge.poisson_loader import PoissonLoader as PoissonLoader
 from .engine.bridge.trainer_bridge import TrainerBridge as TrainerBridge
-from .engine.data.batches import inputs_of as inputs_of
-from .engine.data.batches import labels_of as labels_of
-from .engine.data.batches import map_inputs as map_inputs
-from .engine.data.batches import placed as placed
-from .engine.data.batches import select as select
-from .engine.data.batches import size_of as size_of
-from .engine.data.federated import MIN_PUBLIC as MIN_PUBLIC
-from .engine.data.federated import FederatedData as FederatedData
-from .engine.data.federated import Task as Task
-from .engine.data.samples import ArraySamples as ArraySamples
-from .engine.data.samples import Samples as Samples
-from .engine.data.sampling import Batching as Batching
-from .engine.data.sampling import Cohorts as Cohorts
-from .engine.evaluation import Evaluator as Evaluator
-from .engine.evaluation import class_labels as class_labels
-from .engine.evaluation import logits_of as logits_of
+from .engine.data.batches import (
+    inputs_of as inputs_of,
+    labels_of as labels_of,
+    map_inputs as map_inputs,
+    placed as placed,
+    select as select,
+    size_of as size_of,
+)
+from .engine.data.federated import MIN_PUBLIC as MIN_PUBLIC, FederatedData as FederatedData, Task as Task
+from .engine.data.samples import ArraySamples as ArraySamples, Samples as Samples
+from .engine.data.sampling import Batching as Batching, Cohorts as Cohorts
+from .engine.evaluation import Evaluator as Evaluator, class_labels as class_labels, logits_of as logits_of
 from .engine.federation import Federation as Federation
 from .engine.local.guard import Constants as Constants
-from .engine.local.injection import Injected as Injected
-from .engine.local.injection import trained_parameters as trained_parameters
+from .engine.local.injection import Injected as Injected, trained_parameters as trained_parameters
 from .engine.local.preparation import preview_optimizer as preview_optimizer
-from .engine.local.stand_in import StandInTrainer as StandInTrainer
-from .engine.local.stand_in import call_step as call_step
-from .engine.local.stand_in import loss_of as loss_of
+from .engine.local.stand_in import StandInTrainer as StandInTrainer, call_step as call_step, loss_of as loss_of
 from .engine.metrics import example_losses as example_losses
-from .errors import DivergedError as DivergedError
-from .errors import NotApplicableError as NotApplicableError
-from .errors import RunError as RunError
-from .errors import SettingError as SettingError
-from .errors import UserError as UserError
-from .privacy.accounting import Gaussian as Gaussian
-from .privacy.accounting import calibrate as calibrate
-from .privacy.ledger import Claim as Claim
+from .errors import (
+    DivergedError as DivergedError,
+    NotApplicableError as NotApplicableError,
+    RunError as RunError,
+    SettingError as SettingError,
+    UserError as UserError,
+)
+from .privacy.accounting import (
+    Accountant as Accountant,
+    calibrate as calibrate,
+    calibrate_plans as calibrate_plans,
+    epsilon_of as epsilon_of,
+)
+from .privacy.events import Gaussian as Gaussian
 from .privacy.ledger import Ledger as Ledger
-from .privacy.ledger import Statement as Statement
+from .privacy.statement import Claim as Claim, Statement as Statement
 from .settings import setting as setting

@@ -99,6 +99,9 @@ class AdaptiveRDP(FederatedCallback):
 
     def on_resume(self, setup: Setup) -> None:
         guarantees.refuse_extension(self._planned, setup, self.key)
+        rate = setup.cohorts.rate if setup.cohorts.poisson else 1.0
+        if self._planned is not None and rate != self._filter.rate:
+            raise UserError(f"{self.key}: its budget was planned for another sampling of clients; resume with that one")
 
     def on_upload(self, message: Message, turn: Turn) -> None:
         message.values = update_clipping.clipped(message.values, self.clip)
@@ -130,7 +133,8 @@ class AdaptiveRDP(FederatedCallback):
             if commit.round < self._planned:
                 wanted = next_noise(used, commit.notes.released, self._decay, self.gamma)
                 self.noise_multiplier = self._fitted(wanted, commit.round + 1)
-        commit.log("epsilon", commit.ledger.epsilon(self.key))
+        target = (self.target_epsilon or PAPER_EPSILON) if self.mode == "certified" else None
+        guarantees.log_epsilon(commit, self.key, target)
         commit.log("sigma", sigma)
         commit.log("noise_multiplier", used)
         commit.log("paper_score", self.paper_score)

@@ -1,11 +1,11 @@
 """What DP-SGD and client-level DP share: a clip, and noise that is given or calibrated."""
 
-import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from fl_lightning import (
+    Accountant,
     Claim,
     Commit,
     FederatedCallback,
@@ -17,9 +17,7 @@ from fl_lightning import (
     calibrate,
     setting,
 )
-from fl_lightning.callbacks.defenses.guarantees import planned_rounds, refuse_extension
-
-log = logging.getLogger(__name__)
+from fl_lightning.callbacks.defenses.guarantees import log_epsilon, planned_rounds, refuse_extension
 
 
 @dataclass(kw_only=True, eq=False)
@@ -28,6 +26,7 @@ class GaussianDefense(FederatedCallback):
     noise_multiplier: float | None = setting(None, "Noise as a multiple of clip; or give target_epsilon", at_least=0)
     target_epsilon: float | None = setting(None, "Calibrate the noise to this epsilon over all rounds", above=0)
     delta: float = setting(1e-5, "The chance that the guarantee fails", above=0, below=1)
+    accountant: Accountant = setting("tight", "tight gives the true epsilon; rdp a looser bound on it")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -41,11 +40,12 @@ class GaussianDefense(FederatedCallback):
     @property
     def statement(self) -> Statement | None:
         """The guarantee over the rounds that have ended, once training has begun."""
-        return next((each for each in self._ledger.statements() if each.callback == self.key), None)
+        return self._ledger.statement(self.key) if self.key in self._ledger else None
 
     @property
     def epsilon(self) -> float | None:
-        return self.statement.epsilon if self.statement else None
+        """The statement's epsilon."""
+        return self._ledger.epsilon(self.key) if self.key in self._ledger else None
 
     def _open(
         self,
@@ -60,19 +60,16 @@ class GaussianDefense(FederatedCallback):
             if obstacle is not None:
                 raise UserError(f"{self.key} cannot give target_epsilon: {obstacle}")
             self._planned = planned_rounds(setup, self.key)
-            self.sigma = sensitivity * calibrate(self.target_epsilon, self.delta, schedules(self._planned))
+            self.sigma = sensitivity * calibrate(
+                self.target_epsilon, self.delta, schedules(self._planned), self.accountant
+            )
         self._ledger = setup.ledger
-        self._ledger.open(self.key, claim, void=obstacle or (None if self.sigma else "it adds no noise"))
+        self._ledger.open(
+            self.key, claim, void=obstacle or (None if self.sigma else "it adds no noise"), accountant=self.accountant
+        )
 
     def _log(self, commit: Commit) -> None:
-        epsilon = commit.ledger.epsilon(self.key)
-        if epsilon is not None and epsilon > (self.target_epsilon or epsilon):
-            log.warning(
-                "%s: epsilon is now %.4g, above target_epsilon: a resume repeated records or changed the batches.",
-                self.key,
-                epsilon,
-            )
-        commit.log("epsilon", epsilon)
+        log_epsilon(commit, self.key, self.target_epsilon)
         commit.log("noise_multiplier", self.sigma)
 
     def on_resume(self, setup: Setup) -> None:

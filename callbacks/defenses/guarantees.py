@@ -5,7 +5,7 @@ import logging
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from fl_lightning import Setup, UserError
+from fl_lightning import Commit, Setup, UserError
 
 log = logging.getLogger(__name__)
 
@@ -45,3 +45,15 @@ def planned_rounds(setup: Setup, key: str) -> int:
     if setup.rounds is None:
         raise UserError(f"{key} needs a planned end to set its noise; set the Trainer's max_epochs or max_steps")
     return setup.rounds
+
+
+def log_epsilon(commit: Commit, key: str, target: float | None) -> None:
+    epsilon = commit.ledger.epsilon(key)
+    if epsilon is not None and target is not None and epsilon > target:
+        log.warning(
+            "%s: epsilon is now %.4g, above target_epsilon %g. The noise was set for one fit from start to end.",
+            key,
+            epsilon,
+            target,
+        )
+    commit.log("epsilon", epsilon)

@@ -1,8 +1,11 @@
 """The loop over rounds, and the state that it carries from one to the next."""
 
 import copy
+import hashlib
+import logging
 import time
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +38,10 @@ from fl_lightning.engine.round.outcome import outcome_of
 from fl_lightning.engine.round.runner import RoundRunner
 from fl_lightning.engine.round.server_optimizer import ServerOptimizer
 from fl_lightning.errors import UserError
+from fl_lightning.privacy.budget import Budget
 from fl_lightning.privacy.ledger import Ledger
+
+log = logging.getLogger(__name__)
 
 
 class Loop:
@@ -57,6 +63,7 @@ class Loop:
         cohorts = cohorts_of(options, data)
         poisson = self.callbacks.needs(Capability.POISSON_BATCHES)
         batchings = [Batching.of(len(client), work, poisson=poisson) for client in data.clients]
+        records = sum(batching.records for batching in batchings)
         prepare_module(module, data, fabric, batchings[0])
         self.model = FlatModel(module, with_buffers=not self.callbacks.needs(Capability.NO_BUFFERS))
         self.evaluator = Evaluator(self.model, module, fabric.autocast, data.task)
@@ -68,7 +75,7 @@ class Loop:
             batchings=batchings,
             initial=self.model.read(),
             streams=streams,
-            ledger=Ledger(),
+            ledger=Ledger(seeded=not streams.secure, units={"client": len(batchings), "record": records}),
             _model=self.model,
             _evaluator=self.evaluator,
             _removers=self.callbacks.removers_table(),
@@ -84,10 +91,12 @@ class Loop:
         self.history: list[Metrics] = []
         for callback in self.callbacks:
             callback.on_federation_start(self.setup)
+        self._resumed = False
 
     def run(self, reporters: Sequence[Reporter], checkpoint: Path | None) -> Outcome:
         if self.processes.rank > 0:
             reporters, checkpoint = (), None
+        self._hand_out_budgets()
         for reporter in reporters:
             reporter.on_start(self.outcome())
         rounds, unsaved, finished = self.options.rounds, None, False
@@ -116,6 +125,18 @@ class Loop:
             for reporter in reporters:
                 reporter.on_end(outcome, finished)
         return outcome
+
+    def _hand_out_budgets(self) -> None:
+        for callback in self.callbacks:
+            if callback.key not in self.setup.ledger:
+                continue
+            if callback.budget_state() and not self._resumed:
+                log.warning(
+                    "%s has been used before. A new Federation.fit starts from zero, so its epsilon leaves out what"
+                    " was spent on the same data then; pass resume= to go on with one budget.",
+                    callback.key,
+                )
+            callback._budget = Budget(ledger=self.setup.ledger, key=callback.key)
 
     def _round(self, number: int) -> RoundReport:
         self._round_started = time.perf_counter()
@@ -157,6 +178,14 @@ class Loop:
     def outcome(self) -> Outcome:
         return outcome_of(self.history, self.callbacks, self.setup.ledger, self.engine)
 
+    @cached_property
+    def _partition(self) -> str:
+        """A digest of which client holds which records."""
+        digest = hashlib.blake2b(digest_size=16)
+        for samples in self.data.clients:
+            digest.update(len(samples).to_bytes(8) + samples.indices.cpu().numpy().tobytes())
+        return digest.hexdigest()
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "round": len(self.history),
@@ -166,6 +195,7 @@ class Loop:
             "ledger": self.setup.ledger.state_dict(),
             "history": list(self.history),
             "client_states": dict(self.clients.states),
+            "partition": self._partition,
         }
 
     def resume(self, path: Path) -> None:
@@ -182,6 +212,9 @@ class Loop:
         self.clients.states.update(state.get("client_states", {}))
         self.server_optimizer.load_state_dict(state["aggregator"])
         self.setup.ledger.load_state_dict(state["ledger"])
+        if state.get("partition", self._partition) != self._partition:
+            self.setup.ledger.pool()
+        self._resumed = True
         for callback in self.callbacks:
             callback.load_state_dict(state["callbacks"][callback.key])
             callback.on_resume(self.setup)

@@ -41,7 +41,7 @@ def test_epsilon_lies_between_the_tight_value_and_the_reference_rdp(seed):
     tight = exact(noise, steps) if rate == 1 else pld.compose(event).get_epsilon(DELTA)
     assert (
         tight
-        <= epsilon_of([Gaussian(noise, rate, steps)], DELTA)
+        <= epsilon_of([Gaussian(noise, rate, steps)], DELTA, "rdp")
         <= 1.1 * reference.rdp.RdpAccountant().compose(event).get_epsilon(DELTA)
     )
 
@@ -53,8 +53,8 @@ def test_epsilon_lies_between_the_tight_value_and_the_reference_rdp(seed):
 def test_the_thesiss_epsilon_beside_the_true_one(sigma, thesis, tight, rdp, tight_for_batches):
     assert thesis_score(sigma, 320, 64, 15, DELTA) == pytest.approx(thesis, rel=1e-3)
     assert exact(sigma, 150) == pytest.approx(tight, rel=2e-3)
-    assert epsilon_of([Gaussian(sigma, 1, 150)], DELTA) == pytest.approx(rdp, rel=1e-3)
-    assert tight_for_batches <= epsilon_of([Gaussian(sigma / 2, 1, 150)], DELTA) <= 1.101 * tight_for_batches
+    assert epsilon_of([Gaussian(sigma, 1, 150)], DELTA, "rdp") == pytest.approx(rdp, rel=1e-3)
+    assert tight_for_batches <= epsilon_of([Gaussian(sigma / 2, 1, 150)], DELTA, "rdp") <= 1.101 * tight_for_batches
 
 
 @pytest.mark.parametrize(
@@ -65,14 +65,14 @@ def test_rdp_fls_score_beside_the_true_epsilon(alpha, rounds, score, tight, rdp)
     sigma = first_sigma(1, alpha, DELTA)
     assert rounds * sigma == pytest.approx(score, abs=0.005)
     assert exact(10 * sigma, rounds) == pytest.approx(tight, abs=0.06)
-    assert epsilon_of([Gaussian(10 * sigma, 1, rounds)], DELTA) == pytest.approx(rdp, abs=0.06)
+    assert epsilon_of([Gaussian(10 * sigma, 1, rounds)], DELTA, "rdp") == pytest.approx(rdp, abs=0.06)
 
 
 def test_extreme_noise():
-    assert epsilon_of([Gaussian(1e-9, 0.01, 100)], DELTA) == pytest.approx(5.5e19)
-    assert epsilon_of([Gaussian(0, 0.01, 100)], DELTA) == math.inf
-    assert epsilon_of([Gaussian(50, 0.01, 10)], DELTA) == pytest.approx(0.0037, abs=2e-4)
-    assert epsilon_of([Gaussian(50, 0.01, 1)], 0.1) == 0
+    assert epsilon_of([Gaussian(1e-9, 0.01, 100)], DELTA, "rdp") == pytest.approx(5.5e19)
+    assert epsilon_of([Gaussian(0, 0.01, 100)], DELTA, "rdp") == math.inf
+    assert epsilon_of([Gaussian(50, 0.01, 10)], DELTA, "rdp") == pytest.approx(0.0037, abs=2e-4)
+    assert epsilon_of([Gaussian(50, 0.01, 1)], 0.1, "rdp") == 0
 
 
 @pytest.mark.parametrize("target", [0.5, 1e3, 1e9])

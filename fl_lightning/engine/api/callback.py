@@ -17,6 +17,7 @@ from fl_lightning.engine.api.setup import Setup
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.api.views import Commit, Delivery, Probe, Server, Tap, Turn
 from fl_lightning.errors import UserError, unknown
+from fl_lightning.privacy.budget import Budget
 from fl_lightning.settings import Settings
 
 ADVERSARY_BY_HOOK = {
@@ -44,6 +45,7 @@ class FederatedCallback(Settings, Callback):
 
     key: str
     """Names the callback's metrics and state. The default is the class's name in snake case."""
+    _budget: Budget | None = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -70,6 +72,21 @@ class FederatedCallback(Settings, Callback):
         if stage == "fit":
             # Found by its public name: the bridge is built on this class, and only a stock Trainer needs it.
             pkgutil.resolve_name("fl_lightning:TrainerBridge").attach(trainer)
+
+    def budget_state(self) -> dict[str, Any]:
+        """What this callback has spent of its privacy budget, as plain values that JSON holds. Empty if nothing.
+
+        A further Trainer with the same callback goes on from it by itself. Store it to do so after a restart.
+        """
+        return self._budget.state() if self._budget is not None else {}
+
+    def load_budget_state(self, state: Mapping[str, Any]) -> None:
+        """Makes the next Trainer go on from a stored budget.
+
+        Args:
+            state: What `budget_state` gave.
+        """
+        self._budget = Budget(stored=state)
 
     def on_federation_start(self, setup: Setup) -> None:
         """Checks the set-up, raising `UserError`, and resets the callback's state.

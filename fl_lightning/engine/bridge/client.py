@@ -78,7 +78,7 @@ class TrainerClient:
             batchings=[batching],
             initial=model.read(),
             streams=streams,
-            ledger=Ledger(),
+            ledger=Ledger(seeded=not streams.secure, units={"client": 1, "record": batching.records}),
             _model=model,
             _evaluator=self.evaluator,
             _removers=self.callbacks.removers_table(),

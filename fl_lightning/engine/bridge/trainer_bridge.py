@@ -1,5 +1,6 @@
 """Runs federated callbacks under a stock Lightning `Trainer`."""
 
+import math
 import secrets
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -18,9 +19,11 @@ from fl_lightning.engine.bridge.poisson_loader import PoissonLoader
 from fl_lightning.engine.processes import Processes
 from fl_lightning.engine.round.outcome import outcome_of
 from fl_lightning.errors import UserError
+from fl_lightning.privacy.budget import Budget
 from fl_lightning.settings import Settings, setting
 
 FORMAT_VERSION = 1
+SEEDS_APART = 2**32
 
 
 @dataclass(kw_only=True, eq=False)
@@ -68,23 +71,49 @@ class TrainerBridge(Settings, Callback):
 
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
         saved, self._saved = self._saved, None
-        seed = saved["seed"] if saved else Processes(trainer).from_first(secrets.randbits(62))
+        callbacks = [callback for callback in trainer.callbacks if isinstance(callback, FederatedCallback)]
+        budgets = {callback.key: budget for callback in callbacks if (budget := callback.budget_state())}
+        earlier_fits = max((budget["fits"] for budget in budgets.values()), default=0)
+        self._earlier_fits = saved.get("earlier_fits", 0) if saved else earlier_fits
         with isolate_rng():
             client = self._client = TrainerClient(
                 trainer,
                 pl_module,
-                [each for each in trainer.callbacks if isinstance(each, FederatedCallback)],
+                callbacks,
                 every_n_steps=self.every_n_steps,
                 protocol=self.protocol,
-                streams=Streams(seed if self.seed is None else self.seed, secure=self.seed is None),
+                streams=self._streams(trainer, saved),
             )
             self._turn, self._new_pass, self._round_began = None, True, trainer.global_step
             if saved:
                 self._restore(trainer, client, saved)
             elif trainer.global_step:
                 client.setup.ledger.load_state_dict({})
+            self._take_up_budgets(client, budgets, resumed=bool(saved))
         if isinstance(loader := trainer.train_dataloader, PoissonLoader):
-            loader.stream = lambda: client.setup.streams.private(f"batches {trainer.global_step}", trainer.global_rank)
+            loader.stream = lambda: client.setup.streams.private(
+                f"batches {len(self.history)} {trainer.global_step}", trainer.global_rank
+            )
+
+    def _streams(self, trainer: Trainer, saved: dict[str, Any] | None) -> Streams:
+        if self.seed is not None:
+            # Noise that a further fit repeated would cancel.
+            return Streams(self.seed + self._earlier_fits * SEEDS_APART)
+        return Streams(saved["seed"] if saved else Processes(trainer).from_first(secrets.randbits(62)), secure=True)
+
+    def _take_up_budgets(self, client: TrainerClient, budgets: dict[str, dict[str, Any]], *, resumed: bool) -> None:
+        """A budget follows its callback into a further Trainer, and a checkpoint from before never lowers it."""
+        ledger = client.setup.ledger
+        for callback in client.callbacks:
+            if callback.key not in ledger:
+                continue
+            budget = budgets.get(callback.key)
+            if budget and not resumed:
+                ledger.carry_over(callback.key, budget)
+            elif budget and budget["worst"] > (ledger.epsilon(callback.key) or math.inf):
+                ledger.restore(callback.key, budget)
+            fits = max(self._earlier_fits + 1, budget["fits"] if budget else 0)
+            callback._budget = Budget(ledger=ledger, key=callback.key, fits=fits)
 
     def _restore(self, trainer: Any, client: TrainerClient, saved: dict[str, Any]) -> None:
         self.history = list(saved["history"])
@@ -177,6 +206,7 @@ class TrainerBridge(Settings, Callback):
         return {
             "format_version": FORMAT_VERSION,
             "seed": self._client.setup.streams.seed,
+            "earlier_fits": self._earlier_fits,
             "history": list(self.history),
             "ledger": self._client.setup.ledger.state_dict(),
             "callbacks": {callback.key: callback.state_dict() for callback in self._client.callbacks},

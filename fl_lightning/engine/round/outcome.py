@@ -16,7 +16,10 @@ def outcome_of(history: Sequence[Metrics], callbacks: Composition, ledger: Ledge
         own = _own_metrics(callback.key, metrics)
         findings = list(callback.findings(own))
         results = list(callback.attack_results(_with_worst_verdict(callback.key, own, history)))
-        all_findings += findings or [_finding_of(result) for result in results]
+        findings = findings or [_finding_of(result) for result in results]
+        if not any(finding.alarm for finding in findings):
+            findings += [_alarm_of(result) for result in results if result.refutes_guarantee]
+        all_findings += findings
         attacks += results
     return Outcome(
         history=list(history), privacy=ledger.statements(), findings=all_findings, engine=engine, attacks=attacks
@@ -46,3 +49,7 @@ def _finding_of(result: AttackResult) -> Finding:
     }
     subject = f"{result.adversary.capitalize()}: {result.leaked}"
     return Finding(subject, ": ".join(filter(None, (opening[result.verdict], result.detail))) + ".")
+
+
+def _alarm_of(result: AttackResult) -> Finding:
+    return Finding(result.name, f"THE GUARANTEE IS FALSE: {result.detail}.", alarm=True)

@@ -136,7 +136,7 @@ def test_paper_mode_has_an_epsilon_only_when_its_noise_ignores_the_data():
     options = {"data": digits(100, samples_per_client=1), "rounds": 10, "eval_every": 10}
     metrics = fit(c.AdaptiveRDP(mode="paper", decay=1, gamma=0), **options)[1].metrics
     assert (metrics["adaptive_rdp/paper_score"], metrics["adaptive_rdp/epsilon"]) == pytest.approx(
-        (1.47, 11.7), abs=0.05
+        (1.47, 10.9), abs=0.05
     )
     spy = Spy()
     first, second = fit(c.AdaptiveRDP(mode="paper", decay=0.9, gamma=1e6, clip=100), spy)[1].history

@@ -150,7 +150,7 @@ def test_epsilon_covers_every_step_of_the_client_that_spent_most():
     for client, size in enumerate((20, 50, 100)):
         steps = sum(client in notes.records for notes in spy.rounds) * size // 10
         event = reference.PoissonSampledDpEvent(10 / size, reference.GaussianDpEvent(1.5))
-        epsilons.append(reference.rdp.RdpAccountant().compose(event, steps).get_epsilon(1e-5))
+        epsilons.append(reference.pld.PLDAccountant().compose(event, steps).get_epsilon(1e-5))
     assert outcome.metrics["dp_sgd/epsilon"] == pytest.approx(max(epsilons), rel=0.01)
 
 

@@ -1,0 +1,141 @@
+"""A privacy statement: whom it protects and from whom, how well, and what that means for one person."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+import numpy as np
+
+from fl_lightning.privacy.accounting import History, worst_risk
+from fl_lightning.privacy.profile import Profile, TabulatedProfile
+
+FALSE_ALARMS = 0.01
+LARGEST_USEFUL_EPSILON = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Claim:
+    """Whom a mechanism protects, and from whom.
+
+    Args:
+        mechanism: Its name, as the statement's sentence gives it.
+        unit: What is protected: one record, all the records of one patient, or one client's whole data set.
+        neighbouring: The change to that unit which the guarantee hides.
+        against: `server` covers the wire and the global model too. `global model` trusts the server and the links.
+        delta: The chance that the guarantee fails.
+        units: How many units there are. None: the clients, or their records.
+    """
+
+    mechanism: str
+    unit: Literal["record", "patient", "client"]
+    neighbouring: Literal["add or remove", "zero out", "replace"]
+    against: Literal["server", "global model"]
+    delta: float
+    units: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Statement(Claim):
+    """A guarantee over all rounds so far, or the reason why there is none. It has the fields of its `Claim` too.
+
+    Args:
+        callback: The key of the callback that makes it.
+        epsilon: The largest among the protected units. None: there is no guarantee.
+        reason: Why there is none.
+        seeded: Whether any of the noise followed the seed. Such noise is for experiments, and not for release.
+        patient_epsilon: Where the unit is a record and patients are known, the epsilon of the most exposed patient.
+        patient_records: The most records that one patient has.
+        histories: The releases behind `epsilon`, where they tell more about the risk than it does.
+        renyi: The order and the loss behind `epsilon`, where it comes from a Renyi filter.
+    """
+
+    callback: str
+    epsilon: float | None
+    reason: str | None = None
+    seeded: bool = False
+    patient_epsilon: float | None = None
+    patient_records: int | None = None
+    histories: tuple[History, ...] = ()
+    renyi: tuple[float, float] | None = None
+
+    @property
+    def proven(self) -> bool:
+        """Whether there is an epsilon, at a delta too small to let one of the units be exposed outright."""
+        return self.epsilon is not None and self.delta * (self.units or 1) < 1
+
+    def true_positive_rate(self, false_positive_rate: float) -> float:
+        """The largest share of members that any attacker finds, if it accuses this share of non-members.
+
+        It also bounds the chance of a reconstruction that would succeed blindly with this chance.
+        """
+        return self._worst(lambda profile: profile.true_positive_rate(false_positive_rate))
+
+    @property
+    def risk(self) -> dict[str, float] | None:
+        """The most that any membership attack achieves: its `advantage`, and `tpr_at_1pct_fpr`."""
+        if self.epsilon is None:
+            return None
+        advantage = self._worst(lambda profile: profile.advantage())
+        return {"advantage": advantage, "tpr_at_1pct_fpr": self.true_positive_rate(FALSE_ALARMS)}
+
+    @property
+    def sentence(self) -> str:
+        """The statement in plain words."""
+        if self.epsilon is None:
+            return f"No guarantee from {self.mechanism}: {self.reason}."
+        whom = {
+            "record": "any one training record",
+            "patient": "all the records of any one patient",
+            "client": "any one client's whole data set",
+        }[self.unit]
+        who = "the server and anyone else" if self.against == "server" else "those who see only the global model"
+        opening = f"Epsilon {self.epsilon:.4g} (delta {self.delta:g}) by {self.mechanism}, for {whom}, against {who}:"
+        return " ".join([opening, self._meaning(self.epsilon), *self._caveats()])
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain values, as `summary.json` holds them."""
+        stored = {field.name: getattr(self, field.name) for field in fields(self)}
+        del stored["histories"], stored["renyi"]
+        return stored | {"proven": self.proven, "risk": self.risk, "sentence": self.sentence}
+
+    def _worst(self, measure: Callable[[Profile], float]) -> float:
+        if self.epsilon is None:
+            return 1.0
+        bounds = [measure(TabulatedProfile.of_pair(self.epsilon, self.delta))]
+        if self.histories:
+            bounds.append(worst_risk(self.histories, self.delta, measure))
+        if self.renyi is not None:
+            bounds.append(measure(TabulatedProfile.of_renyi(*(np.array([number]) for number in self.renyi))))
+        return min(bounds)
+
+    def _meaning(self, epsilon: float) -> str:
+        # Rounded up, so that the words never promise more than the figure.
+        found = math.ceil(1000 * self.true_positive_rate(FALSE_ALARMS) - 1e-9) / 1000
+        risk = f"At {FALSE_ALARMS:.0%} false alarms, any attacker finds at most {found:.1%} of the {self.unit}s used."
+        if epsilon > LARGEST_USEFUL_EPSILON:
+            return f"the bound is valid, but too large to promise anything in practice. {risk}"
+        change = {"add or remove": "leaving it out", "zero out": "blanking it out", "replace": "swapping it"}
+        factor = f"{math.exp(epsilon):,.{2 if epsilon < 2 else 0}f}"
+        exception = f", but for a probability of {self.delta:g}" if self.delta else ""
+        odds = f"{change[self.neighbouring]} changes the odds of what they see by at most {factor} times{exception}"
+        return f"{odds}. {risk}"
+
+    def _caveats(self) -> list[str]:
+        caveats = [] if self.against == "server" else ["It promises nothing against the server or a tap on a link."]
+        if not self.proven:
+            caveats.append(
+                f"It proves nothing: that delta lets one of the {self.units} {self.unit}s be exposed outright."
+            )
+        if self.patient_epsilon is not None:
+            caveats.append(
+                f"Patients have up to {self.patient_records} records, and for the most exposed of them epsilon is"
+                f" {self.patient_epsilon:.4g}."
+            )
+        elif self.unit == "record":
+            caveats.append("A record is one image or row: a person with several is less protected.")
+        if self.seeded:
+            caveats.append("The noise was seeded, which is for experiments and not for release: set secure_noise.")
+        else:
+            caveats.append("The noise was not seeded.")
+        return caveats
