@@ -2,6 +2,7 @@
 
 import ast
 import io
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
@@ -14,12 +15,16 @@ from omegaconf.errors import OmegaConfBaseException
 
 from fl_lightning.errors import UserError, unknown
 
+log = logging.getLogger(__name__)
+
 MAX_BYTES = 2**20
 NULLS = ("None", "null", "~")
 TEXT_KEYS = re.compile(
-    r"output_dir|data\.root|model\.feature_cache|wandb\.(project|entity|name|group)|.*_(path|weights)"
+    r"output_dir|record|data\.(root|cache|positive|encoding|decimal|columns\.\w+)|model\.feature_cache"
+    r"|wandb\.(project|entity|name|group)|examine\.client|.*_path|(?!data\.class_weights|callbacks\.\w+$).*_weights"
 )
-"""Overrides that are taken as typed: a folder may be called 2024_01 or 1e5."""
+"""Values that are taken as typed: a folder may be called 2024_01 or 1e5."""
+CALLBACK_SECTIONS = re.compile(r"callbacks\.|audit\.setups\.([^.]+\.)?")
 REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 SURPRISING_NUMBER = re.compile(r"[-+]?(0[0-7_]+|[1-9][\d_]*(:[0-5]?\d)+)")
 
@@ -46,7 +51,13 @@ def read_yaml(path: Path) -> dict[str, Any]:
             raise UserError(f"{path} is larger than {MAX_BYTES // 2**20} MiB, too large for a config")
         content = path.read_bytes()
         _check_plain(content, path)
-        return OmegaConf.to_container(OmegaConf.load(io.BytesIO(content)))  # type: ignore[return-value]
+        config: Any = OmegaConf.to_container(OmegaConf.load(io.BytesIO(content)))
+        _mind_spelling(yaml.compose(content, yaml.SafeLoader), config, path)
+        return config
+    except yaml.reader.ReaderError as error:
+        raise UserError(
+            f"cannot read {path}: at byte {error.position} it is not UTF-8 text; save it as UTF-8"
+        ) from error
     except (OSError, RecursionError, yaml.YAMLError, OmegaConfBaseException) as error:
         cause = " ".join(str(error).replace('in "<byte string>", ', "at ").replace('in "<file>", ', "at ").split())
         raise UserError(f"cannot read {path}: {cause}") from error
@@ -62,6 +73,19 @@ def _check_plain(content: bytes, path: Path) -> None:
     top = events[2] if len(events) > 2 else None
     if isinstance(top, yaml.SequenceStartEvent) or (isinstance(top, yaml.ScalarEvent) and top.value):
         raise UserError(f"{path} must hold `key: value` lines; is a space missing after a colon?")
+
+
+def _mind_spelling(node: yaml.Node | None, values: Any, path: Path, prefix: str = "") -> None:
+    """Takes a text key's number as it was typed, and gives notice of a callback that a bare line leaves off."""
+    if not isinstance(node, yaml.MappingNode) or not isinstance(values, dict):
+        return
+    for name_node, value_node in node.value:
+        name, typed = name_node.value, value_node.value
+        if TEXT_KEYS.fullmatch(f"{prefix}{name}") and isinstance(values.get(name), int | float):
+            values[name] = typed
+        elif CALLBACK_SECTIONS.fullmatch(prefix) and typed == "" and values.get(name) is None:
+            log.warning("%s: `%s:` has no value, so it is off. Write `%s: {}` to switch it on.", path, name, name)
+        _mind_spelling(value_node, values.get(name), path, f"{prefix}{name}.")
 
 
 def parse_override(text: str) -> dict[str, Any]:

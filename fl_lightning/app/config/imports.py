@@ -24,7 +24,7 @@ def import_class(class_path: str, base: Any, section: str) -> Any:
     except Exception as error:
         raise UserError(f"{section}.class_path: cannot import {class_path}: {type(error).__name__}: {error}") from error
     if not (isinstance(found, type) and issubclass(found, base)):
-        wanted = " or ".join(each.__name__ for each in (base if isinstance(base, tuple) else (base,)))
+        wanted = " or ".join(kind.__name__ for kind in (base if isinstance(base, tuple) else (base,)))
         raise UserError(f"{section}.class_path: {class_path} is not a subclass of {wanted}")
     return found
 

@@ -118,6 +118,26 @@ def test_a_bad_file_gets_its_cause(text, cause, cli):
     assert status == 2 and cause in output and not Path("made").exists()
 
 
+def test_a_file_that_is_not_utf_8_gets_the_remedy(cli):
+    Path("windows.yaml").write_bytes(TEXT.encode("cp1252"))
+    status, output = cli("train", "--config", "windows.yaml")
+    assert status == 2 and "save it as UTF-8" in output
+
+
+def test_a_text_that_looks_like_a_number_stays_as_typed():
+    Path("mine.yaml").write_text("output_dir: 2024_01\nwandb: {group: 1.10, name: 1e5}\nclient: {lr: 1.10}\n")
+    found = config(files=["mine.yaml"])
+    assert (found.output_dir, found.wandb.group, found.wandb.name, found.client.lr) == ("2024_01", "1.10", "1e5", 1.1)
+
+
+def test_a_bare_callback_line_gets_a_notice_and_null_does_not(caplog):
+    Path("mine.yaml").write_text("callbacks:\n  dp_sgd:\n  shuffle: null\n")
+    assert config(files=["mine.yaml"]).callbacks == {}
+    assert [record.getMessage() for record in caplog.records] == [
+        "mine.yaml: `dp_sgd:` has no value, so it is off. Write `dp_sgd: {}` to switch it on."
+    ]
+
+
 def test_help_lists_the_keys_without_importing_torch():
     done = python("-X", "importtime", ROOT / "train.py", "--help")
     assert "federation.clients_per_round=null" in done.stdout and "quickstart" in done.stdout
