@@ -75,7 +75,14 @@ def _parser() -> argparse.ArgumentParser:
     report = add("report", "Compare finished runs on one page.")
     report.add_argument("runs", nargs="+", metavar="FOLDER")
     report.add_argument("--output", "-o", help="the page to write; the default is report.html, or the next free name")
+    report.add_argument("--no-images", action="store_true", help="leave out clients' images and their reconstructions")
     report.set_defaults(command=_report)
+
+    predict = add("predict", "Apply a run's model to an image, a folder of images, a table or a .npz file.")
+    predict.add_argument("run", metavar="RUN", help="a run's folder")
+    predict.add_argument("input", metavar="INPUT", help="a file, a folder or a table, as raw as the run's own data")
+    predict.add_argument("--output", "-o", help="the CSV file; the default is predictions.csv, or the next free name")
+    predict.set_defaults(command=_predict)
     return parser
 
 
@@ -150,7 +157,13 @@ def _reproduce(arguments: argparse.Namespace, overrides: list[str]) -> None:
     reproduce(arguments.paper, overrides, seeds=arguments.seeds, only=arguments.only, jobs=arguments.jobs)
 
 
+def _predict(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    from fl_lightning.app.prediction.command import predict
+
+    predict(arguments.run, [arguments.input, *overrides], arguments.output)
+
+
 def _report(arguments: argparse.Namespace, overrides: list[str]) -> None:
     from fl_lightning.app.reports.page import compare
 
-    compare([*arguments.runs, *overrides], arguments.output)
+    compare([*arguments.runs, *overrides], arguments.output, images=not arguments.no_images)

@@ -6,17 +6,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fl_lightning.app.audit import verdicts
+from fl_lightning.app import released
+from fl_lightning.app.audit import gates, verdicts
+from fl_lightning.app.audit.rows import row_of, seed_summaries
 from fl_lightning.app.config.files import load_layers, merged, read_yaml
-from fl_lightning.app.config.schema import Config
+from fl_lightning.app.config.metric_names import check_metric
+from fl_lightning.app.config.schema import Config, shipped_callbacks
+from fl_lightning.app.reports import evidence
 from fl_lightning.app.reports.tables import csv_bytes
-from fl_lightning.app.run.folder import json_bytes
-from fl_lightning.app.studies.trials import Result, run_trials, study, study_path
+from fl_lightning.app.run.folder import RunFolder, json_bytes
+from fl_lightning.app.studies.trials import run_trials, study, study_path
 from fl_lightning.errors import RunError, UserError
 from fl_lightning.files import write_file
 
 if TYPE_CHECKING:
-    from fl_lightning.app.audit.plan import SetUp
+    from fl_lightning.app.audit.columns import Column
 
 MARKER = "audit.yaml"
 FORMAT_VERSION = 1
@@ -25,7 +29,6 @@ FORMAT_VERSION = 1
 def audit(
     configs: Sequence[str], overrides: Sequence[str], *, resume: str | None, jobs: int | None, fail_if: Sequence[str]
 ) -> None:
-    conditions = {text: verdicts.parse_condition(text) for text in fail_if}
     if resume and not (Path(resume) / MARKER).is_file():
         raise UserError(f"{resume} is not an audit's folder: it has no {MARKER}")
     saved = [read_yaml(Path(resume) / MARKER), {"output_dir": resume}] if resume else []
@@ -33,85 +36,114 @@ def audit(
     asked = config.as_dict() | {"output_dir": None}
     root = study_path(f"audit-{Path(configs[-1]).stem}" if configs else "audit", config.output_dir, asked)
 
+    # Imported here so that a mistake in the config is reported before torch has loaded.
+    from fl_lightning.app.audit.columns import attack_sections, build, columns_of
     from fl_lightning.app.audit.plan import plan
 
-    setups = plan(config)
-    with study(root, MARKER, asked):
-        results = run_trials([trial for setup in setups for trial in setup.trials], root, jobs)
-        rows = [_row(setup, results) for setup in setups]
-        _publish(root, config, rows, results)
+    began_under_release = (root / MARKER).is_file() and "audit" not in read_yaml(root / MARKER)
+    sections = attack_sections(config, released.AUDITED if began_under_release else None)
+    attacks = build(config, sections)
+    conditions = parse_conditions(fail_if, config, [*columns_of(attacks)])
+    if began_under_release:
+        config.data.client_test_fraction = config.data.client_test_fraction or released.NON_MEMBERS
+    setups = plan(config, sections)
+    if began_under_release:
+        setups = [released.as_begun(setup, root, sections, config.callbacks) for setup in setups]
 
-    own = next((row for row in rows if row["name"] == "own"), rows[0])
-    if refuted := [row["label"] for row in rows if row["cells"]["canary"]["verdict"] == verdicts.LEAKS]:
-        raise RunError(f"canaries refuted the guarantee of: {'; '.join(refuted)}")
-    if met := [text for text, holds in conditions.items() if holds(own)]:
-        raise RunError(f"'{own['label']}' meets, or could not be measured for, --fail-if {', '.join(met)}")
-    if all(row["failure"] for row in rows):
+    with study(root, MARKER, asked):
+        results = run_trials(list({t.name: t for setup in setups for t in setup.trials}.values()), root, jobs)
+        reported = [found for result in results.values() for found in evidence.attack_results(result.summary).values()]
+        columns = columns_of(attacks, reported)
+        if began_under_release:
+            columns = {name: column for name, column in columns.items() if released.had_column(name, column.attack)}
+        seeds = {setup.name: seed_summaries(setup, results, columns) for setup in setups}
+        summaries = {name: evidence.over_seeds(own) for name, own in seeds.items()}
+        rows = [row_of(s, seeds[s.name], summaries[s.name], summaries["none"], columns) for s in setups]
+        _publish(root, config, rows, summaries, columns)
+
+    evidence.raise_if_refuted({setup.label: summaries[setup.name] for setup in setups})
+    gates.enforce(conditions, next((row for row in rows if row["name"] == "own"), rows[0]))
+    if all(result.failure for result in results.values()):
         raise RunError(f"every trial failed; their logs are in {root}")
 
 
-def _row(setup: SetUp, results: Mapping[str, Result]) -> dict[str, Any]:
-    main, canaries = results[setup.name], results.get(f"{setup.name}-canaries")
-    summary = dict(main.summary)
-    if canaries and canaries.summary.get("canary/refuted"):
-        summary["privacy"] = canaries.summary["privacy"]
-    cells = {key: verdicts.cell(key, summary, main.failure, setup.left_out) for key in verdicts.ADVERSARIES}
-    cells["canary"] = (
-        verdicts.canary_cell(canaries.summary, canaries.failure) if canaries else verdicts.canary_cell(None, None)
-    )
-    epsilons = [each["epsilon"] for each in summary.get("privacy", ()) if each["epsilon"] is not None]
-    return {
-        "name": setup.name,
-        "label": setup.label,
-        "note": setup.note,
-        "defences": setup.defences,
-        "failure": main.failure,
-        "accuracy": summary.get("global/accuracy"),
-        "epsilon": min(epsilons, default=None),
-        "cost": verdicts.cost(main.summary, results["none"].summary),
-        "cells": cells,
-        "privacy": summary.get("privacy", []),
-        "metrics": {name: value for name, value in summary.items() if "/" in name},
-    }
+def parse_conditions(texts: Sequence[str], config: Config, columns: Sequence[str]) -> list[gates.Condition]:
+    """Refuses a column or a metric that cannot exist."""
+    own = tuple(f"leaks:{key}" for key, section in config.callbacks.items() if "class_path" in section)
+    # A user's attack may name a result only once it has one.
+    later = [text.removeprefix("leaks:") for text in texts if text.startswith(own)]
+    conditions = [gates.parse_condition(text, dict.fromkeys([*columns, *later])) for text in texts]
+    for condition in conditions:
+        if condition.metric is not None:
+            check_metric(condition.metric, [config], f"--fail-if '{condition.text}'", also=shipped_callbacks())
+    return conditions
 
 
-def _publish(root: Path, config: Config, rows: Sequence[Mapping[str, Any]], results: Mapping[str, Result]) -> None:
+def _publish(
+    root: Path,
+    config: Config,
+    rows: Sequence[Mapping[str, Any]],
+    summaries: Mapping[str, Mapping[str, Any]],
+    columns: Mapping[str, Column],
+) -> None:
     from fl_lightning.app.reporters.terminal import console, print_table
-    from fl_lightning.app.reporters.weights_and_biases import start_run, tolerating_outage
-    from fl_lightning.app.reports import page as report
+    from fl_lightning.app.reporters.weights_and_biases import log_audit
 
     lines, recommended = verdicts.verdict(rows)
+    titles = {name: column.title for name, column in columns.items()}
     content = {"format_version": FORMAT_VERSION, "verdict": lines, "recommended": recommended, "setups": rows}
-    write_file(root / "audit.json", json_bytes(content))
-    header = ["Defence", "Cost", *verdicts.COLUMNS.values()]
+    write_file(root / "audit.json", json_bytes(content | {"columns": titles}))
+    header = ["Defence", "Cost", *titles.values()]
     table = [
-        [row["label"], row["cost"], *("{verdict}: {detail}".format(**each) for each in row["cells"].values())]
+        [row["label"], row["cost"], *("{verdict}: {detail}".format(**cell) for cell in row["cells"].values())]
         for row in rows
     ]
     write_file(root / "audit.csv", csv_bytes(header, table))
-    runs = {row["label"]: results[row["name"]].folder for row in rows if not row["failure"]}
-    title = f"Audit of {config.model.class_path or config.model.name} on {config.data.class_path or config.data.name}"
-    write_file(root / "report.html", report.page(title, runs, verdict=lines, setups=rows, adversaries=verdicts.COLUMNS))
+    write_file(root / "report.html", _page(root, config, rows, summaries, columns, lines))
+    log_audit(config, root, header, table, lines)
 
-    if (run := start_run(config.wandb, root, config.as_dict())) is not None:
-        import wandb
-
-        with tolerating_outage():
-            run.log({"audit": wandb.Table(columns=list(header), data=table)})
-            run.summary["verdict"] = lines
-            run.finish()
-
-    def brief(row: Mapping[str, Any]) -> str:
-        by_verdict: dict[str, list[str]] = {}
-        for key, each in row["cells"].items():
-            by_verdict.setdefault(each["verdict"], []).append(key)
-        return (
-            f"failed: {row['failure']}"
-            if row["failure"]
-            else "\n".join(f"{word}: {', '.join(keys)}" for word, keys in by_verdict.items())
-        )
-
-    print_table(([row["label"], row["cost"], brief(row)] for row in rows), ["Defence", "Cost", "Attacks"])
+    printed = ([row["label"], f"{row['cost']}\n{row['guarantee']}".strip(), _brief(row)] for row in rows)
+    print_table(printed, ["Defence", "Cost", "Attacks"])
     for line in lines:
         console().print(line)
     print(f"The report is {root / 'report.html'}")
+
+
+def _page(
+    root: Path,
+    config: Config,
+    rows: Sequence[Mapping[str, Any]],
+    summaries: Mapping[str, Mapping[str, Any]],
+    columns: Mapping[str, Column],
+    lines: Sequence[str],
+) -> bytes:
+    from fl_lightning.app.audit.columns import grouped
+    from fl_lightning.app.reports.page import page
+
+    runs, shown = {}, {}
+    for row in rows:
+        if finished := [seed["folder"] for seed in row["seeds"] if not seed["failure"]]:
+            runs[row["label"]], shown[row["label"]] = RunFolder(root / finished[0]), summaries[row["name"]]
+    idle = [name for name in columns if all(row["cells"][name]["verdict"] == verdicts.DOES_NOT_APPLY for row in rows)]
+    return page(
+        f"Audit of {config.model.class_path or config.model.name} on {config.data.class_path or config.data.name}",
+        runs,
+        summaries=shown,
+        images=config.report.images,
+        verdict=lines,
+        setups=rows,
+        adversaries={name: column.title for name, column in columns.items()},
+        groups=grouped(column for name, column in columns.items() if name not in idle),
+        idle=idle,
+        seeds=config.audit.seeds,
+    )
+
+
+def _brief(row: Mapping[str, Any]) -> str:
+    by_verdict: dict[str, list[str]] = {}
+    for name, cell in row["cells"].items():
+        by_verdict.setdefault(cell["verdict"], []).append(name)
+    lines = [f"{word}: {', '.join(names)}" for word, names in by_verdict.items() if word != verdicts.FAILED]
+    if verdicts.FAILED in by_verdict:
+        lines.append(f"failed: {row['failure'] or ', '.join(by_verdict[verdicts.FAILED])}")
+    return "\n".join(lines)

@@ -1,129 +1,161 @@
-"""The set-ups that an audit compares, and the attacks that apply to each."""
+"""The set-ups that an audit compares, and the trials that put each under the attacks that apply."""
 
+import hashlib
+import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch.nn.modules.batchnorm import _BatchNorm
-
+from fl_lightning.app import released
+from fl_lightning.app.audit.checker import Checker, quiet
+from fl_lightning.app.audit.columns import Sections, attack_sections, build
 from fl_lightning.app.config.files import merged
-from fl_lightning.app.config.schema import Config, values_of
+from fl_lightning.app.config.schema import Config, callback_sections
 from fl_lightning.app.run import assembly
 from fl_lightning.app.studies.trials import Trial
-from fl_lightning.engine.api.contract import Capability
-from fl_lightning.engine.federation import Federation
-from fl_lightning.engine.options import LocalWork
-from fl_lightning.engine.round.composition import Composition
 from fl_lightning.errors import NotApplicableError, UserError
 
 EPSILONS = (1, 4, 8)
-ATTACKS: dict[str, dict[str, Any]] = {
-    "eavesdropper": {},
-    "imprint": {},
-    "gradient_inversion": {"iterations": 300, "restarts": 1},
-    "membership": {},
-}
-NON_MEMBERS = 0.2
-"""The share of each client that is held out: its own examples are the only fair comparison for membership."""
 
 
 @dataclass(frozen=True)
-class SetUp:
+class AuditRow:
+    """One set-up of an audit.
+
+    Args:
+        name: Names it in `audit.json`.
+        label: Names it on the page.
+        defences: Its callbacks, without the config's algorithms, which every row has.
+        changes: What else differs from the config.
+        note: Shown under the label.
+        audited: Whether it makes a privacy statement for attacks to test.
+        left_out: Why an attack does not run, by its key.
+        trials: Those of every seed. A seed's first trial gives the set-up's cost.
+        refusal: Why a default set-up cannot run at all.
+    """
+
     name: str
     label: str
     defences: Mapping[str, Any]
     changes: Mapping[str, Any] = field(default_factory=dict)
     note: str = ""
     audited: bool = False
-    """Whether it makes a privacy statement for canaries to test."""
     left_out: Mapping[str, UserError] = field(default_factory=dict)
     trials: tuple[Trial, ...] = ()
+    refusal: UserError | None = None
 
 
-def plan(config: Config) -> list[SetUp]:
+SetUp = AuditRow
+"""The released name."""
+
+
+def plan(config: Config, attacks: Sections | None = None) -> list[AuditRow]:
     """Checks the config as `train` would, and raises its errors, before any trial starts."""
     assembly.check_names(config)
-    if not config.data.client_test_fraction:
-        config.data.client_test_fraction = NON_MEMBERS
-    attack_keys = [each.key for each in config.build_callbacks() if each.contract.attack]
-    own = {key: section for key, section in config.callbacks.items() if key not in attack_keys}
-    attacks = ATTACKS | {key: config.callbacks[key] for key in attack_keys if key != "canary"}
-    if attacks["imprint"].get("persistent"):
-        attacks["imprint"] = attacks["imprint"] | {"persistent": False}
-    base: dict[str, Any] = config.as_dict() | {"callbacks": {}, "output_dir": None}
-    base["federation"]["engine"] = "auto"
+    contracts = {callback.key: callback.contract for callback in build(config, config.callbacks)}
+    unarmed = {key: section for key, section in config.callbacks.items() if not contracts[key].attack}
+    algorithms = {key: section for key, section in unarmed.items() if contracts[key].algorithm}
+    own = {key: section for key, section in unarmed.items() if key not in algorithms}
+    named = list(_named(config))
+    planner = _Planner(config, algorithms, attack_sections(config) if attacks is None else attacks)
 
-    checker = _Checker(Config.from_dict(base))
-    own_statements = checker.start(own)
-    refused = {key: error for key, section in attacks.items() if (error := checker.refusal({key: section}))}
-    setups = [SetUp("none", "No defence", {})]
+    rows = [planner.planned(AuditRow("none", "No defence", {}, note=", ".join(algorithms)), "none")]
     if own:
-        setups.append(SetUp("own", "Your config", own, note=", ".join(own), audited=own_statements > 0))
-    planned = []
-    for setup in [*setups, *_defaults(checker.has_batch_norm and config.model.class_path is None)]:
-        conflicts = {key: checker.conflict({**setup.defences, key: section}) for key, section in attacks.items()}
-        left_out = refused | {key: error for key, error in conflicts.items() if error}
-        if checker.hides_updates(setup.defences):
-            left_out["membership_update"] = NotApplicableError("the server sees no single update")
-        applied = {key: section for key, section in attacks.items() if key not in left_out}
-        variants = {setup.name: applied}
-        if setup.audited:
-            variants[f"{setup.name}-canaries"] = {"canary": config.callbacks.get("canary", {})}
-        layers = [base, setup.changes, {"callbacks": setup.defences}]
-        trials = tuple(Trial(name, merged([*layers, {"callbacks": each}])) for name, each in variants.items())
-        planned.append(replace(setup, left_out=left_out, trials=trials))
-    return planned
+        # The config's own order, which decides between callbacks of one stage.
+        rows.append(planner.planned(AuditRow("own", "Your config", own, note=", ".join(unarmed)), "own", unarmed))
+    for row in named:
+        try:
+            rows.append(planner.planned(row, _folder_name(row.name)))
+        except UserError as error:
+            raise UserError(f"audit.setups.{row.name}: {error}") from error
+    swap_norm = planner.checker.has_batch_norm and config.model.class_path is None
+    for row in _defaults(swap_norm) if config.audit.defaults else ():
+        if row.name not in config.audit.setups:
+            try:
+                with quiet():
+                    rows.append(planner.planned(row, row.name))
+            except UserError as error:
+                rows.append(replace(row, refusal=error))
+    return rows
 
 
-def _defaults(swap_norm: bool) -> Iterator[SetUp]:
-    yield SetUp("quantization", "Quantization, 8 bits", {"quantization": {}})
-    yield SetUp("shuffle", "Shuffling across clients", {"shuffle": {}})
-    yield SetUp("secure_aggregation", "Secure aggregation", {"secure_aggregation": {}})
+def _defaults(swap_norm: bool) -> Iterator[AuditRow]:
+    yield AuditRow("quantization", "Quantization, 8 bits", {"quantization": {}})
+    yield AuditRow("shuffle", "Shuffling across clients", {"shuffle": {}})
+    yield AuditRow("secure_aggregation", "Secure aggregation", {"secure_aggregation": {}})
     changes, note = ({"model": {"norm": "group"}}, "with GroupNorm for BatchNorm") if swap_norm else ({}, "")
     for key, label in (("dp_sgd", "DP-SGD"), ("client_dp", "Client DP at the server")):
         for epsilon in EPSILONS:
             defences = {key: {"target_epsilon": epsilon}}
-            yield SetUp(f"{key}-{epsilon}", f"{label}, epsilon {epsilon}", defences, changes, note, audited=True)
+            yield AuditRow(f"{key}-{epsilon}", f"{label}, epsilon {epsilon}", defences, changes, note)
 
 
-class _Checker:
-    """Asks the callbacks themselves whether they can run on this model and data."""
+def _named(config: Config) -> Iterator[AuditRow]:
+    """The rows of `audit.setups`. One that is null is off, and takes a default row of its name with it."""
+    for name, given in config.audit.setups.items():
+        if given is None or given is False or (name == "none" and not given):
+            continue
+        if name in ("none", "own"):
+            raise UserError(f"audit.setups.{name}: the audit has a row of that name; choose another")
+        sections = callback_sections(given, f"audit.setups.{name}")
+        for callback in build(config, sections):
+            if callback.contract.attack:
+                raise UserError(
+                    f"audit.setups.{name}: {callback.key} is an attack; put it under callbacks, where it meets every"
+                    " set-up"
+                )
+        yield AuditRow(name, name, sections, note=", ".join(sections))
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
-        self.fabric = assembly.build_fabric(
-            replace(config.fabric, accelerator="cpu", devices=1, num_nodes=1, precision="32-true")
-        )
-        self.data = assembly.build_data(config)
-        self.module = assembly.build_module(
-            config, self.data, assembly.build_fabric(replace(config.fabric, devices=1, num_nodes=1)).device
-        )
-        self.has_batch_norm = any(isinstance(each, _BatchNorm) and each.training for each in self.module.modules())
 
-    def _callbacks(self, sections: Mapping[str, Any]) -> list[Any]:
-        return replace(self.config, callbacks=dict(sections)).build_callbacks()
+def _folder_name(name: str) -> str:
+    """A name is the user's text: it may hold a slash, or differ from another only in case."""
+    plain = re.sub(r"[^a-z0-9_]+", "_", name.lower())[:40]
+    return f"setup-{plain}" + ("" if plain == name else f"-{hashlib.sha256(name.encode()).hexdigest()[:6]}")
 
-    def start(self, sections: Mapping[str, Any]) -> int:
-        """Makes every check before training, and returns the number of privacy statements."""
-        options = values_of(self.config.federation) | values_of(self.config.client, LocalWork)
-        federation = Federation(
-            **options, callbacks=self._callbacks(sections), seed=self.config.seed, fabric=self.fabric
-        )
-        return len(federation.prepare(self.module, self.data).outcome().privacy)
 
-    def refusal(self, sections: Mapping[str, Any]) -> UserError | None:
-        try:
-            self.start(sections)
-        except UserError as error:
-            return error
-        return None
+class _Planner:
+    def __init__(self, config: Config, algorithms: Sections, attacks: Sections) -> None:
+        self.config, self.algorithms, self.attacks = config, algorithms, attacks
+        self.base: dict[str, Any] = config.as_dict() | {"callbacks": {}, "output_dir": None, "audit": {}}
+        self.base["federation"]["engine"] = "auto"
+        self.checker = Checker(Config.from_dict(self.base))
+        self.guarantee_tests = [attack.key for attack in build(config, attacks) if attack.contract.tests_guarantee]
+        self.seen: dict[str, AuditRow] = {}
 
-    def hides_updates(self, sections: Mapping[str, Any]) -> bool:
-        return bool(Composition(self._callbacks(sections)).removers(Capability.INDIVIDUAL_UPDATES))
+    def planned(self, row: AuditRow, folder: str, sections: Sections | None = None) -> AuditRow:
+        """The row with its trials, which are an earlier row's if the two are equal."""
+        sections = callback_sections(sections or {**self.algorithms, **row.defences}, "callbacks")
+        stages = {callback.key: callback.contract.stage for callback in build(self.config, sections)}
+        identity = json.dumps([row.changes, sorted(sections.items(), key=lambda item: stages[item[0]])], sort_keys=True)
+        if (twin := self.seen.get(identity)) is None:
+            twin = self.seen[identity] = self._with_trials(row, folder, sections)
+        return replace(row, audited=twin.audited, left_out=twin.left_out, trials=twin.trials)
 
-    def conflict(self, sections: Mapping[str, Any]) -> UserError | None:
-        try:
-            Composition(self._callbacks(sections))
-        except NotApplicableError:
-            return NotApplicableError("the defence takes away what this attack needs")
-        return None
+    def _with_trials(self, row: AuditRow, folder: str, sections: Sections) -> AuditRow:
+        checker = self.checker
+        if row.changes:
+            changed = Config.from_dict(merged([checker.config.as_dict(), row.changes]))
+            checker = Checker(changed, checker.data)
+        audited = checker.start(sections) > 0
+        left_out = {key: UserError(f"the set-up has a callback named {key}") for key in self.attacks if key in sections}
+        attacks = {key: section for key, section in self.attacks.items() if key not in left_out}
+        tests = {key: attacks.pop(key) for key in self.guarantee_tests if key in attacks}
+
+        groups, refused = checker.share_out(sections, attacks)
+        left_out |= refused
+        variants = {f"{folder}-{next(iter(group))}" if place else folder: group for place, group in enumerate(groups)}
+        for key, section in tests.items():
+            if not audited:
+                left_out[key] = NotApplicableError("no epsilon is claimed")
+            elif error := checker.refusal({**sections, key: section}):
+                left_out[key] = error
+            else:
+                variants[f"{folder}-{released.TRIAL_SUFFIXES.get(key, key)}"] = {key: section}
+
+        first, trials = self.config.seed, []
+        for seed in range(first, first + self.config.audit.seeds):
+            for name, group in variants.items():
+                layers = [self.base, row.changes, {"seed": seed, "callbacks": {**sections, **group}}]
+                trials.append(Trial(name if seed == first else f"{name}-seed{seed}", merged(layers)))
+        return replace(row, audited=audited, left_out=left_out, trials=tuple(trials))

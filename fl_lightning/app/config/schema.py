@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeVar
 
 from fl_lightning.app.config.imports import import_class, instantiate
@@ -30,16 +30,21 @@ class RunSection(Settings):
 @dataclass(kw_only=True, eq=False)
 class DataSection(Pluggable, DataOptions):
     name: str = setting(
-        "digits", "digits, mnist, fashion_mnist, cifar10, cifar100, medical_mnist, a 2-D MedMNIST name, npz or folder"
+        "digits",
+        "digits, mnist, fashion_mnist, cifar10, cifar100, medical_mnist, a 2-D MedMNIST name, npz, folder or table",
     )
 
 
 @dataclass(kw_only=True, eq=False)
 class ModelSection(Pluggable):
-    name: str = setting("cnn", "lenet5, vgg, resnet18, cnn, mlp, timm/NAME or hf/NAME; NAME may be a folder")
+    name: str = setting(
+        "cnn", "lenet5, vgg, resnet18, cnn, mlp, linear, scattering, timm/NAME or hf/NAME; NAME may be a folder"
+    )
     norm: Literal["batch", "group", "none"] | None = setting(None, "Normalization layers; null: the model's usual")
     frozen: bool = setting(True, "Train only a linear head on a pretrained backbone")
-    input_size: int | None = setting(None, "The size that a backbone sees; null: as it was trained", at_least=8)
+    input_size: int | None = setting(
+        None, "The size that a backbone sees; null: as it was trained, or 32 for scattering", at_least=8
+    )
     feature_cache: str = setting("~/.cache/fl-lightning/features", "Where a frozen backbone's features are kept")
 
 
@@ -70,6 +75,18 @@ class WandbSection(Settings):
     upload_private_images: bool = setting(False, "Let your own images, and reconstructions of them, go to W&B")
 
 
+@dataclass(kw_only=True, eq=False)
+class ReportSection(Settings):
+    images: bool = setting(True, "Show clients' images and their reconstructions on the pages")
+
+
+@dataclass(kw_only=True, eq=False)
+class AuditSection(Settings):
+    setups: dict[str, Any] = setting({}, "More rows of an audit: a name for each mapping of callbacks")
+    defaults: bool = setting(True, "Also audit the shipped defences at their default settings")
+    seeds: int = setting(1, "Runs of each set-up, with seeds that count up from seed", at_least=1, at_most=100)
+
+
 SECTIONS: dict[str, type[Settings]] = {
     "data": DataSection,
     "model": ModelSection,
@@ -77,6 +94,8 @@ SECTIONS: dict[str, type[Settings]] = {
     "client": ClientSection,
     "fabric": FabricSection,
     "wandb": WandbSection,
+    "report": ReportSection,
+    "audit": AuditSection,
 }
 
 
@@ -91,23 +110,21 @@ class Config(RunSection):
     fabric: FabricSection
     wandb: WandbSection
     callbacks: dict[str, dict[str, Any]]
+    report: ReportSection = field(default_factory=ReportSection)
+    audit: AuditSection = field(default_factory=AuditSection)
 
     @classmethod
     def from_dict(cls, raw: Mapping[str, Any]) -> Self:
-        own = [field.name for field in declared(RunSection)]
+        own = [option.name for option in declared(RunSection)]
         _check_keys(raw, [*own, *SECTIONS, "callbacks"], "")
         sections: dict[str, Any] = {name: _build(kind, raw.get(name), name) for name, kind in SECTIONS.items()}
-        callbacks = {}
-        for key, given in _mapping(raw.get("callbacks"), "callbacks").items():
-            if given is not None and given is not False:
-                callbacks[key] = _callback_section(key, {} if given is True else _mapping(given, f"callbacks.{key}"))
-            elif key not in shipped_callbacks() and difflib.get_close_matches(key, shipped_callbacks(), cutoff=0.85):
-                raise unknown("callback", key, shipped_callbacks())
+        callbacks = callback_sections(raw.get("callbacks"), "callbacks")
         return cls(**{name: raw[name] for name in own if name in raw}, **sections, callbacks=callbacks)
 
     def as_dict(self) -> dict[str, Any]:
         sections = {name: values_of(getattr(self, name)) for name in SECTIONS}
-        return {**values_of(self), **sections, "callbacks": {key: dict(each) for key, each in self.callbacks.items()}}
+        callbacks = {key: dict(section) for key, section in self.callbacks.items()}
+        return {**values_of(self), **sections, "callbacks": callbacks}
 
     def build_callbacks(self) -> list[Any]:
         from fl_lightning.engine.api.callback import FederatedCallback
@@ -125,14 +142,14 @@ class Config(RunSection):
 
 def values_of(section: Settings, kind: type | None = None) -> dict[str, Any]:
     """A section's settings, or only those that `kind` declares."""
-    return {field.name: getattr(section, field.name) for field in declared(kind or type(section))}
+    return {option.name: getattr(section, option.name) for option in declared(kind or type(section))}
 
 
 def shipped_callbacks() -> dict[str, Any]:
     from fl_lightning import callbacks
 
     exported = [getattr(callbacks, name) for name in callbacks.__all__]
-    return {each.key: each for each in exported if isinstance(each, type) and hasattr(each, "key")}
+    return {kind.key: kind for kind in exported if isinstance(kind, type) and hasattr(kind, "key")}
 
 
 def keys(*, with_callbacks: bool) -> Iterator[tuple[str, Any, str]]:
@@ -141,21 +158,32 @@ def keys(*, with_callbacks: bool) -> Iterator[tuple[str, Any, str]]:
     if with_callbacks:
         kinds |= {f"callbacks.{key}.": kind for key, kind in shipped_callbacks().items()}
     for prefix, kind in kinds.items():
-        for field in sorted(declared(kind), key=lambda field: field.name != "name"):
-            yield prefix + field.name, default_of(field), describe(kind, field)
+        for option in sorted(declared(kind), key=lambda option: option.name != "name"):
+            yield prefix + option.name, default_of(option), describe(kind, option)
 
 
-def _callback_section(key: str, given: Mapping[str, Any]) -> dict[str, Any]:
+def callback_sections(raw: Any, path: str) -> dict[str, dict[str, Any]]:
+    """The callbacks that a mapping switches on, each with all its settings."""
+    sections = {}
+    for key, given in _mapping(raw, path).items():
+        if given is not None and given is not False:
+            sections[key] = _callback_section(key, {} if given is True else _mapping(given, f"{path}.{key}"), path)
+        elif key not in shipped_callbacks() and difflib.get_close_matches(key, shipped_callbacks(), cutoff=0.85):
+            raise unknown("callback", key, shipped_callbacks())
+    return sections
+
+
+def _callback_section(key: str, given: Mapping[str, Any], path: str) -> dict[str, Any]:
     if given.get("class_path") is not None:
-        return values_of(_build(Pluggable, given, f"callbacks.{key}"))
+        return values_of(_build(Pluggable, given, f"{path}.{key}"))
     if key not in shipped_callbacks():
         raise UnknownKeyError(f"{unknown('callback', key, shipped_callbacks())} (your own callback needs a class_path)")
-    return values_of(_build(shipped_callbacks()[key], given, f"callbacks.{key}"))
+    return values_of(_build(shipped_callbacks()[key], given, f"{path}.{key}"))
 
 
 def _build(kind: type[S], given: Any, path: str) -> S:
     given = _mapping(given, path)
-    _check_keys(given, [field.name for field in declared(kind)], f"{path}.")
+    _check_keys(given, [option.name for option in declared(kind)], f"{path}.")
     try:
         return kind(**given)
     except SettingError as error:

@@ -1,7 +1,8 @@
 """The progress bar and the closing table."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -29,6 +30,10 @@ def print_table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> No
     for row in rows:
         table.add_row(*map(Text, row))
     console().print(table)
+
+
+def print_findings(summary: Mapping[str, Any]) -> None:
+    print_table((finding["subject"], finding["text"]) for finding in summary["findings"])
 
 
 class TerminalReporter(Reporter):
@@ -72,4 +77,4 @@ class TerminalReporter(Reporter):
         if not self.bar.disable:
             self.bar.stop()
         if finished:
-            print_table((each["subject"], each["text"]) for each in summarize(outcome, finished)["findings"])
+            print_findings(summarize(outcome, finished))

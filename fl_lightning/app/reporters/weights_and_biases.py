@@ -3,7 +3,7 @@
 import logging
 import os
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,10 +20,11 @@ from fl_lightning.errors import UserError
 log = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 30
+STAGING = "WANDB_DATA_DIR"
 
 
 def resolve_mode(section: WandbSection) -> str:
-    mode = os.environ.get("WANDB_MODE", "auto") if section.mode == "auto" else section.mode
+    mode = (os.environ.get("WANDB_MODE") or _own_settings().mode) if section.mode == "auto" else section.mode
     if mode in ("offline", "dryrun", "disabled"):
         return mode
     if _logged_in():
@@ -31,6 +32,19 @@ def resolve_mode(section: WandbSection) -> str:
     if section.mode == "online":
         raise UserError("wandb.mode is online, but you are not logged in; run `wandb login`, or set wandb.mode=offline")
     return "offline"
+
+
+def _own_settings() -> Any:
+    """What `wandb offline`, `wandb init` and the environment have set."""
+    import wandb
+
+    settings = wandb.Settings(silent=True)
+    with tolerating_outage():
+        if folder := os.environ.get("WANDB_CONFIG_DIR"):
+            settings.settings_system = str(Path(folder, "settings").expanduser())
+        settings.update_from_system_settings()
+        settings.update_from_env_vars(dict(os.environ))
+    return settings
 
 
 def _logged_in() -> bool:
@@ -57,7 +71,10 @@ def start_run(section: WandbSection, folder: Path, config: Mapping[str, Any]) ->
     import wandb
 
     id_file = folder / "wandb" / "run_id"
-    run_id = os.environ.get("WANDB_RUN_ID") or (id_file.exists() and id_file.read_text()) or secrets.token_hex(4)
+    # An id in the environment is that of the caller's run, if one is open.
+    given_id = os.environ.get("WANDB_RUN_ID") if wandb.run is None else None
+    run_id = given_id or (id_file.exists() and id_file.read_text()) or secrets.token_hex(4)
+    own, has_default_project = _own_settings(), section.project == WandbSection().project
     settings = wandb.Settings(
         silent=True, console="off", save_code=False, init_timeout=TIMEOUT_SECONDS, finish_timeout=4 * TIMEOUT_SECONDS
     )
@@ -71,12 +88,13 @@ def start_run(section: WandbSection, folder: Path, config: Mapping[str, Any]) ->
                 id=run_id if attempt == mode else secrets.token_hex(4),
                 dir=folder.resolve(),
                 mode=attempt,
-                project=section.project,
+                project=(has_default_project and own.project) or section.project,
                 entity=section.entity,
                 group=section.group,
-                name=section.name or folder.resolve().name,
+                name=section.name or own.run_name or folder.resolve().name,
                 config=dict(config),
                 resume="allow" if attempt == "online" else None,
+                reinit="create_new",
                 settings=settings,
             )
         except Exception as error:
@@ -84,12 +102,36 @@ def start_run(section: WandbSection, folder: Path, config: Mapping[str, Any]) ->
     return None
 
 
+@contextmanager
+def _staging_in(folder: Path, run: Any) -> Iterator[None]:
+    """An offline run's tables wait in its own folder, so that they move, and are deleted, with it."""
+    before = os.environ.get(STAGING)
+    if run.offline:
+        os.environ[STAGING] = str(folder.resolve() / "wandb")
+    try:
+        yield
+    finally:
+        os.environ.pop(STAGING, None)
+        if before is not None:
+            os.environ[STAGING] = before
+
+
+def log_audit(config: Config, root: Path, header: Sequence[str], table: list[list[str]], lines: Sequence[str]) -> None:
+    if (run := start_run(config.wandb, root, config.as_dict())) is not None:
+        import wandb
+
+        with tolerating_outage(), _staging_in(root, run):
+            run.log({"audit": wandb.Table(columns=list(header), data=table)})
+            run.summary["verdict"] = lines
+            run.finish()
+
+
 class WandbReporter(Reporter):
     """Logs each round at that step. It must follow the folder's reporter, whose plots it sends."""
 
     def __init__(self, folder: RunFolder, config: Config, *, private_data: bool) -> None:
         self.folder, self.config = folder, config
-        self.sends_images = config.wandb.upload_private_images or not private_data
+        self.sends_images = config.report.images and (config.wandb.upload_private_images or not private_data)
         self.run: Any = None
         self.withheld = False
 
@@ -104,14 +146,14 @@ class WandbReporter(Reporter):
             return
         import wandb
 
-        with tolerating_outage():
+        with tolerating_outage(), _staging_in(self.folder.path, self.run):
             row = dict(report.metrics)
             if self.sends_images:
                 row |= {name: wandb.Image(picture) for name, picture in report.pictures.items()}
                 for name, table in report.tables.items():
-                    cells = [[wandb.Image(c) if isinstance(c, np.ndarray) else c for c in each] for each in table.rows]
+                    cells = [[wandb.Image(c) if isinstance(c, np.ndarray) else c for c in own] for own in table.rows]
                     row[name] = wandb.Table(columns=list(table.columns), data=cells)
-            elif report.pictures and not self.withheld:
+            elif report.pictures and self.config.report.images and not self.withheld:
                 self.withheld = True
                 log.info(
                     "Your images stay in %s. wandb.upload_private_images=true sends them to W&B.", self.folder.media

@@ -9,82 +9,123 @@ from typing import Any
 
 import jinja2
 
-from fl_lightning.app.reports import comparison, plots
+from fl_lightning.app.config.files import read_yaml
+from fl_lightning.app.reports import comparison, evidence, plots
 from fl_lightning.app.reports.tables import short
 from fl_lightning.app.run.folder import RunFolder
+from fl_lightning.engine.api.results import Verdict
 from fl_lightning.errors import UserError
 from fl_lightning.files import write_file
 
-ADVERSARIES = {
-    "imprint/worst/leaks": "images to a malicious server",
-    "gradient_inversion/worst/leaks": "images to a curious server",
-    "eavesdropper/leaks": "a client's model to an eavesdropper",
-    "membership/leaks": "who was in the training data",
-}
-
 
 def run_verdict(summary: Mapping[str, Any]) -> str:
-    tested = {text: summary[metric] for metric, text in ADVERSARIES.items() if metric in summary}
-    if leaked := [text for text, leaks in tested.items() if leaks]:
-        attacks = f"It leaks {', and '.join(leaked)}."
+    """A run in a few sentences: what leaks, what was not tested, and what is proven."""
+    results = evidence.attack_results(summary).values()
+    sentences = [] if summary["finished"] else [f"Stopped after round {summary['round']}."]
+    sentences += [f"THE GUARANTEE IS FALSE: {result.name} refuted it." for result in evidence.refutations(summary)]
+    leaks = [result for result in results if result.verdict is Verdict.LEAKS]
+    if leaked := dict.fromkeys(f"{result.leaked} to {evidence.WHO[result.adversary]}" for result in leaks):
+        sentences.append(f"It leaks {', and '.join(leaked)}.")
+    elif any(result.verdict is Verdict.NOT_BROKEN for result in results):
+        sentences.append("Not broken by these attacks, which proves nothing.")
     else:
-        attacks = "Not broken by these attacks, which proves nothing." if tested else "No attack was scored."
-    proven = [
-        f"Epsilon {each['epsilon']:.3g} is proven for one {each['unit']}, against "
-        + ("the server and anyone else." if each["against"] == "server" else "those who see only the global model.")
-        for each in summary["privacy"]
-        if each["epsilon"] is not None
-    ]
-    unfinished = [] if summary["finished"] else [f"Stopped after round {summary['round']}."]
-    return " ".join([*unfinished, attacks, *(proven or ["It has no privacy guarantee."])])
+        sentences.append("No attack was scored.")
+    if failed := [result.name for result in results if result.verdict is Verdict.FAILED]:
+        sentences.append(f"Without a verdict, which says nothing about protection: {', '.join(failed)}.")
+    stated = [_guarantee(statement) for statement in evidence.statements(summary) if statement["epsilon"] is not None]
+    if "examined" in summary:
+        return " ".join([*sentences, "No epsilon is stated, since the training was not seen."])
+    return " ".join(sentences + (stated or ["It has no privacy guarantee."]))
 
 
-def page(title: str, runs: Mapping[str, RunFolder], **audit: Any) -> bytes:
-    """`runs` by label. `audit` holds the audit's own parts of the page, if this is one."""
-    summaries = {label: folder.read_summary() for label, folder in runs.items()}
-    measures = comparison.leakage_metrics(summaries.values())
-    if len(runs) == 1:
-        media = next(iter(runs.values())).media
-        curves = {name: path.read_bytes() for name in plots.NAMES if (path := media / f"{name}.png").exists()}
-    else:
-        lines = {label: (folder.read_history(), "global/accuracy") for label, folder in runs.items()}
-        curves = {"accuracy": png} if (png := plots.curves("Accuracy", "", lines, percent=True)) else {}
-    environment = jinja2.Environment(loader=jinja2.PackageLoader("fl_lightning.app.reports"), autoescape=True)
-    environment.filters |= {"inline": _inline, "short": short}
+def _guarantee(statement: Mapping[str, Any]) -> str:
+    epsilon, delta, unit = f"Epsilon {statement['epsilon']:.3g}", f"{statement['delta']:g}", statement["unit"]
+    if not statement["proven"]:
+        return (
+            f"{epsilon} is no guarantee: its delta, {delta}, is not known to be below one over the number of {unit}s."
+        )
+    who = "the server and anyone else" if statement["against"] == "server" else "those who see only the global model"
+    return f"{epsilon} is proven at delta {delta} for one {unit}, against {who}."
+
+
+def page(
+    title: str,
+    runs: Mapping[str, RunFolder],
+    *,
+    summaries: Mapping[str, Any] | None = None,
+    images: bool = True,
+    **audit: Any,
+) -> bytes:
+    """A page on some runs.
+
+    Args:
+        title: The heading.
+        runs: The folders, by label.
+        summaries: What to show in place of each folder's own summary, such as its mean over seeds.
+        images: False leaves out every client's image. A run whose config says so never shows its own.
+        audit: The audit's own parts of the page, if this is one.
+    """
+    summaries = summaries or {label: folder.read_summary() for label, folder in runs.items()}
+    shown = {label for label, folder in runs.items() if images and _shows_images(folder)}
     views = [
         {
             "label": label,
             "summary": summaries[label],
             "verdict": run_verdict(summaries[label]),
+            "attacks": evidence.attack_results(summaries[label]),
+            "statements": evidence.statements(summaries[label]),
             "config": folder.config.read_text(encoding="utf-8"),
-            "grids": _grids(folder, most=6 if len(runs) == 1 else 1),
+            "grids": _grids(folder, most=6 if len(runs) == 1 else 1) if label in shown else {},
         }
         for label, folder in runs.items()
     ]
-    trade_off = comparison.trade_off(summaries) if len(runs) > 1 else None
-    template = environment.get_template("report.html")
-    return template.render(
-        title=title, runs=views, measures=measures, curves=curves, trade_off=trade_off, audit=audit
-    ).encode()
+    environment = jinja2.Environment(loader=jinja2.PackageLoader("fl_lightning.app.reports"), autoescape=True)
+    environment.filters |= {"inline": _inline, "short": short, "brief": evidence.brief, "figure": evidence.figure}
+    content = environment.get_template("report.html").render(
+        title=title,
+        runs=views,
+        attacks=comparison.attacks_in(summaries.values()),
+        epsilons=comparison.epsilon_metrics(summaries.values()),
+        curves=_curves(runs),
+        trade_off=comparison.trade_off(summaries) if len(runs) > 1 else None,
+        images_withheld=len(shown) < len(runs),
+        audit=audit,
+    )
+    return content.encode(errors="backslashreplace")
 
 
-def runs_page(folders: Sequence[RunFolder]) -> bytes:
+def _shows_images(folder: RunFolder) -> bool:
+    return (read_yaml(folder.config).get("report") or {}).get("images", True)
+
+
+def _curves(runs: Mapping[str, RunFolder]) -> dict[str, bytes]:
+    if len(runs) == 1:
+        media = next(iter(runs.values())).media
+        return {name: path.read_bytes() for name in plots.NAMES if (path := media / f"{name}.png").exists()}
+    lines = {label: (folder.read_history(), "global/accuracy") for label, folder in runs.items()}
+    return {"accuracy": png} if (png := plots.curves("Accuracy", "", lines, percent=True)) else {}
+
+
+def runs_page(folders: Sequence[RunFolder], *, images: bool = True) -> bytes:
     names = [folder.path.resolve().name for folder in folders]
     labels = names if len(set(names)) == len(names) else [str(folder.path) for folder in folders]
     return page(
         f"Run {names[0]}" if len(folders) == 1 else f"{len(folders)} runs compared",
         dict(zip(labels, folders, strict=True)),
+        images=images,
     )
 
 
-def compare(paths: Sequence[str], output: str | None) -> None:
-    content = runs_page([RunFolder.existing(path) for path in paths])
+def compare(paths: Sequence[str], output: str | None, *, images: bool = True) -> None:
+    folders = [RunFolder.existing(path) for path in paths]
+    content = runs_page(folders, images=images)
     names = (Path("report.html" if number == 1 else f"report-{number}.html") for number in itertools.count(1))
     target = Path(output) if output else next(name for name in names if not name.exists())
     if target.is_dir() or not target.parent.is_dir():
         raise UserError(f"--output must be a file in a folder that exists, got {target}")
     write_file(target, content)
     print(f"The report is {target}")
+    evidence.raise_if_refuted({str(folder.path): folder.read_summary() for folder in folders})
 
 
 def _grids(folder: RunFolder, most: int) -> dict[str, bytes]:
@@ -94,7 +135,7 @@ def _grids(folder: RunFolder, most: int) -> dict[str, bytes]:
         if match := re.fullmatch(r"(.+)_client_(\d+)_round_(\d+)", path.stem):
             found.setdefault(match[1], []).append((-int(match[3]), int(match[2]), path))
     return {
-        path.stem.replace("_", " "): path.read_bytes() for each in found.values() for *_, path in sorted(each)[:most]
+        path.stem.replace("_", " "): path.read_bytes() for paths in found.values() for *_, path in sorted(paths)[:most]
     }
 
 

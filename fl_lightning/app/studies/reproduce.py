@@ -9,6 +9,7 @@ from typing import Any
 
 from fl_lightning.app.config.files import load_layers, merged
 from fl_lightning.app.config.schema import Config
+from fl_lightning.app.reports import evidence
 from fl_lightning.app.reports.tables import csv_bytes, markdown
 from fl_lightning.app.studies.papers import PAPERS, Column, Row, Table
 from fl_lightning.app.studies.trials import Result, Trial, finished_result, run_trials, study
@@ -39,6 +40,7 @@ def reproduce(paper: str, overrides: Sequence[str], *, seeds: int | None, only: 
         text = "\n\n".join(_write_table(root, paper, table, results) for table in PAPERS[paper])
         write_file(root / "results.md", f"{text}\n".encode())
     print(f"{text}\n\nResults are in {root}")
+    evidence.raise_if_refuted({name: result.summary for name, result in ran.items()})
     if all(result.failure for result in ran.values()):
         raise RunError(f"every trial failed; their logs are in {root}")
 
@@ -47,7 +49,9 @@ def _trials(row: Row, shared: Mapping[str, Any]) -> list[Trial]:
     own = merged(load_layers([row.config], row.overrides))
     # An override such as LPIPS's weights is for the rows that have that callback, and must not switch it on.
     callbacks = {
-        key: each for key, each in shared.get("callbacks", {}).items() if own.get("callbacks", {}).get(key) is not None
+        key: section
+        for key, section in shared.get("callbacks", {}).items()
+        if own.get("callbacks", {}).get(key) is not None
     }
     base = merged([own, {**shared, "callbacks": callbacks}])
     Config.from_dict(base)
@@ -74,8 +78,7 @@ def _write_table(root: Path, paper: str, table: Table, results: Mapping[str, lis
             command = f"fl-lightning reproduce {paper} --only {shlex.quote(f'^{row.name}$')}"
             missing.append(f"- {row.label}: `{command}`" + (f" failed: {failure}" if failure else ""))
             continue
-        numbers = [name for name in summaries[0] if all(isinstance(each.get(name), int | float) for each in summaries)]
-        means[row.label] = {name: statistics.mean(each[name] for each in summaries) for name in numbers}
+        means[row.label] = evidence.over_seeds(summaries)
         curves[row.label] = finished[0].folder.read_history(), table.curve
     write_file(root / f"{table.name}.csv", csv_bytes(header, lines))
     figures = {

@@ -1,32 +1,40 @@
 """The `sweep` command: a W&B sweep file, run here without an account."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from fl_lightning.app.config.files import load_layers, merged, nested, read_yaml
+from fl_lightning.app.config.metric_names import check_metric
 from fl_lightning.app.config.schema import Config
+from fl_lightning.app.reports import evidence
 from fl_lightning.app.reports.tables import csv_bytes, short
 from fl_lightning.app.run.folder import RunFolder
 from fl_lightning.app.studies import sweep_space
 from fl_lightning.app.studies.trials import Result, Trial, run_trials, study, study_path
-from fl_lightning.errors import RunError, UnknownKeyError, UserError
+from fl_lightning.engine.api.results import Verdict
+from fl_lightning.errors import RunError, UnknownKeyError, UserError, unknown
 from fl_lightning.files import write_file
+
+log = logging.getLogger(__name__)
+
+RESULT_PARTS = ("verdict", "amount", "floor")
 
 
 def sweep(file: str, overrides: Sequence[str], *, count: int | None, jobs: int | None) -> None:
     definition = read_yaml(Path(file))
-    values = sweep_space.trial_values(definition, count)
+    goal, maximize = sweep_space.objective(definition)
+    swept = {f"trial-{n:03}": values for n, values in enumerate(sweep_space.trial_values(definition, count), 1)}
     configs, fixed = sweep_space.base_arguments(definition.get("command") or ())
     base = merged(load_layers(configs, [*fixed, *overrides]))
     root = study_path(f"sweep-{Path(file).stem}", base.pop("output_dir", None), base, definition)
-    swept = {f"trial-{number:03}": each for number, each in enumerate(values, 1)}
 
-    trials, results = [], {}
-    for name, each in swept.items():
-        config = merged([base, *(nested(key, value) for key, value in each.items())])
+    trials, checked, results = [], [], {}
+    for name, values in swept.items():
+        config = merged([base, *(nested(key, value) for key, value in values.items())])
         try:
-            Config.from_dict(config)
+            checked.append(Config.from_dict(config))
             trials.append(Trial(name, config))
         except UnknownKeyError as error:
             raise UserError(f"{file}: {error}") from None
@@ -34,39 +42,60 @@ def sweep(file: str, overrides: Sequence[str], *, count: int | None, jobs: int |
             results[name] = Result(RunFolder(root / name), failure=str(error))
     if not trials:
         raise UserError(f"{file}: no trial is valid: {next(iter(results.values())).failure}")
+    check_metric(goal, checked, file)
 
     with study(root, "sweep.yaml", {"file": file, "parameters": definition["parameters"]}):
         results |= run_trials(trials, root, jobs)
-        _conclude(root, swept, results, definition.get("metric") or {})
-    if all(result.failure for result in results.values()):
+        finished = {name: result.summary for name, result in results.items() if not result.failure}
+        _tabulate(root, swept, results, goal)
+        _plot(root, swept, finished)
+    _print_best(finished, goal, maximize)
+    print(f"Results are in {root}")
+    evidence.raise_if_refuted(finished)
+    if not finished:
         raise RunError(f"every trial failed; their logs are in {root}")
 
 
-def _conclude(
-    root: Path, swept: Mapping[str, Mapping[str, Any]], results: Mapping[str, Result], metric: Mapping[str, Any]
-) -> None:
+def _tabulate(root: Path, swept: Mapping[str, Mapping[str, Any]], results: Mapping[str, Result], goal: str) -> None:
+    """Each attack gets its verdict, amount and floor: three columns in `results.csv`, and one in the terminal."""
     from fl_lightning.app.reporters.terminal import print_table
     from fl_lightning.app.reports import comparison
 
-    finished = {name: result.summary for name, result in results.items() if not result.failure}
-    goal, keys = metric.get("name", "global/accuracy"), list(next(iter(swept.values())))
-    measures = {"global/accuracy": None, goal: None} | dict.fromkeys(comparison.leakage_metrics(finished.values()))
-    header = ["trial", *keys, *measures, "status"]
-    rows = [
-        [name, *values.values(), *map(results[name].summary.get, measures), _status(results[name])]
-        for name, values in swept.items()
-    ]
-    write_file(root / "results.csv", csv_bytes(header, rows))
-    labelled = {f"{name[6:]}: {', '.join(map(short, swept[name].values()))}": each for name, each in finished.items()}
-    if png := comparison.trade_off(labelled):
+    summaries = [result.summary for result in results.values()]
+    keys, attacks = list(next(iter(swept.values()))), list(comparison.attacks_in(summaries))
+    shown = list(dict.fromkeys(["global/accuracy", goal, *comparison.epsilon_metrics(summaries)]))
+    stored = list(dict.fromkeys(["global/accuracy", goal, *comparison.leakage_metrics(summaries)]))
+    file_rows, terminal_rows = [], []
+    for name, values in swept.items():
+        summary, status = results[name].summary, _status(results[name])
+        found = [evidence.attack_results(summary).get(attack) for attack in attacks]
+        parts = [getattr(result, part, None) for result in found for part in RESULT_PARTS]
+        file_rows.append([name, *values.values(), *map(summary.get, stored), *parts, status])
+        terminal_rows.append([name, *values.values(), *map(summary.get, shown), *map(evidence.brief, found), status])
+    headings = [f"{attack}/{part}" for attack in attacks for part in RESULT_PARTS]
+    write_file(root / "results.csv", csv_bytes(["trial", *keys, *stored, *headings, "status"], file_rows))
+    print_table(([short(cell) for cell in row] for row in terminal_rows), ["trial", *keys, *shown, *attacks, "status"])
+
+
+def _plot(root: Path, swept: Mapping[str, Mapping[str, Any]], finished: Mapping[str, Mapping[str, Any]]) -> None:
+    from fl_lightning.app.reports import comparison
+
+    labels = {
+        name: f"{name.removeprefix('trial-')}: {', '.join(map(short, swept[name].values()))}" for name in finished
+    }
+    if png := comparison.trade_off({labels[name]: summary for name, summary in finished.items()}):
         write_file(root / "privacy_utility.png", png)
-    print_table(([short(cell) for cell in row] for row in rows), header)
-    if scored := {name: each[goal] for name, each in finished.items() if each.get(goal) is not None}:
-        best = (max if metric.get("goal", "minimize" if metric else "maximize") == "maximize" else min)(
-            scored, key=scored.__getitem__
-        )
-        print(f"Best {goal}: {short(scored[best])}, in {best}")
-    print(f"Results are in {root}")
+
+
+def _print_best(finished: Mapping[str, Mapping[str, Any]], goal: str, maximize: bool) -> None:
+    numbers = {name: evidence.numbers(summary) for name, summary in finished.items()}
+    if scored := {name: own[goal] for name, own in numbers.items() if goal in own}:
+        best = (max if maximize else min)(scored, key=scored.__getitem__)
+        results = evidence.attack_results(finished[best]).values()
+        leaks = ", ".join(result.name for result in results if result.verdict is Verdict.LEAKS)
+        print(f"Best {goal}: {short(scored[best])}, in {best}" + (f", which leaks to: {leaks}" if leaks else ""))
+    elif numbers:
+        log.warning("no trial is the best: %s", unknown("metric", goal, next(iter(numbers.values()))))
 
 
 def _status(result: Result) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from fl_lightning.errors import UserError, unknown
 
 MOST_TRIALS = 10_000
+METRIC_KEYS = ("name", "goal", "target", "impute", "impute_while_running")
 DISTRIBUTIONS = ("uniform", "int_uniform", "log_uniform", "log_uniform_values", "normal", "log_normal")
 
 
@@ -31,10 +32,10 @@ def trial_values(sweep: Mapping[str, Any], count: int | None) -> list[dict[str, 
     if method == "bayes":
         raise UserError("a bayes sweep needs W&B's server: use `wandb sweep` and `wandb agent`, or method: random")
     if method == "grid":
-        combinations = itertools.product(*(_choices(key, spec) for key, spec in space.items()))
-        trials = [
-            dict(zip(space, each, strict=True)) for each in itertools.islice(combinations, count or MOST_TRIALS + 1)
-        ]
+        most = min(count or MOST_TRIALS + 1, MOST_TRIALS + 1)
+        # product() copies each range, and the first trials need only its start.
+        combinations = itertools.product(*(_choices(key, spec)[:most] for key, spec in space.items()))
+        trials = [dict(zip(space, values, strict=True)) for values in itertools.islice(combinations, most)]
     elif method != "random":
         raise unknown("sweep method", method, ["grid", "random", "bayes"])
     elif count is None:
@@ -49,6 +50,19 @@ def trial_values(sweep: Mapping[str, Any], count: int | None) -> list[dict[str, 
     return trials
 
 
+def objective(sweep: Mapping[str, Any]) -> tuple[str, bool]:
+    """The metric that makes a trial the best, and whether more of it is better."""
+    if not (metric := sweep.get("metric")):
+        return "global/accuracy", True
+    if not isinstance(metric, Mapping) or not isinstance(metric.get("name"), str):
+        raise UserError(f"the sweep's metric must look like {{name: global/accuracy, goal: maximize}}, got {metric!r}")
+    for key in metric.keys() - set(METRIC_KEYS):
+        raise unknown("key", key, METRIC_KEYS, "metric.")
+    if (goal := metric.get("goal", "minimize")) not in ("minimize", "maximize"):
+        raise unknown("sweep goal", goal, ["minimize", "maximize"])
+    return metric["name"], goal == "maximize"
+
+
 def _flat(parameters: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
     for name, spec in parameters.items():
         if not isinstance(spec, Mapping):
@@ -60,14 +74,16 @@ def _flat(parameters: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def _whole_range(spec: Mapping[str, Any]) -> bool:
-    whole = isinstance(spec.get("min"), int) and isinstance(spec.get("max"), int)
-    return whole and spec.get("distribution", "int_uniform") == "int_uniform"
+    ends = spec.get("min"), spec.get("max")
+    if "distribution" not in spec:
+        return all(isinstance(end, int) for end in ends)
+    return spec["distribution"] == "int_uniform" and all(isinstance(end, int | float) and end % 1 == 0 for end in ends)
 
 
 def _choices(key: str, spec: Mapping[str, Any]) -> Sequence[Any]:
     if "value" in spec:
         return [spec["value"]]
-    choices = range(spec["min"], spec["max"] + 1) if _whole_range(spec) else spec.get("values")
+    choices = range(int(spec["min"]), int(spec["max"]) + 1) if _whole_range(spec) else spec.get("values")
     if not isinstance(choices, list | range) or not choices:
         raise UserError(f"sweep parameter {key} needs a list of `values`")
     return choices
@@ -79,7 +95,7 @@ def _draw(key: str, spec: Mapping[str, Any], rng: random.Random) -> Any:
         if "value" in spec or "values" in spec or _whole_range(spec):
             return rng.choices(_choices(key, spec), spec.get("probabilities"))[0]
         if kind.removeprefix("q_") not in DISTRIBUTIONS:
-            raise unknown("distribution", kind, [*DISTRIBUTIONS, *(f"q_{each}" for each in DISTRIBUTIONS)])
+            raise unknown("distribution", kind, [*DISTRIBUTIONS, *(f"q_{name}" for name in DISTRIBUTIONS)])
         if kind.endswith("normal"):
             value = rng.gauss(spec.get("mu", 0), spec.get("sigma", 1))
         else:

@@ -5,7 +5,9 @@ import json
 import logging
 import multiprocessing
 import os
+import signal
 import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,6 +15,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+from fl_lightning.app import released
 from fl_lightning.app.config.files import merged, read_yaml, to_yaml
 from fl_lightning.app.config.schema import Config
 from fl_lightning.app.run.exit_status import exit_status_of
@@ -24,7 +27,7 @@ from fl_lightning.files import write_file
 
 log = logging.getLogger(__name__)
 
-INCIDENTAL = (*CHANGEABLE_ON_RESUME, "federation.engine", "output_dir", "callbacks.imprint.lpips_weights")
+INCIDENTAL = (*CHANGEABLE_ON_RESUME, "federation.engine", "output_dir")
 PRELOADED = ["fl_lightning.app.run.assembly", "fl_lightning.app.reporters.folder", "fl_lightning.callbacks", "opacus"]
 """Imported once, by the process that trials are forked from. It saves each of them several seconds."""
 
@@ -47,13 +50,18 @@ def study_path(kind: str, output_dir: str | None, config: Mapping[str, Any], mor
     """The default depends on what is asked, so the same command finds its folder again."""
     identity = [config, inputs_digest(config), more]
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()[:6]
-    return Path(output_dir).expanduser() if output_dir else Path("runs") / f"{kind}-{digest}"
+    path = Path(output_dir).expanduser() if output_dir else Path("runs") / f"{kind}-{digest}"
+    try:
+        path.exists()
+    except OSError as error:
+        raise UserError(f"cannot use {path} as output_dir: {error.strerror}") from error
+    return path
 
 
 @contextmanager
 def study(path: Path, marker: str, description: Mapping[str, Any]) -> Iterator[None]:
     """Claims a folder that is new, or that has this kind of study's `marker` file."""
-    used = path.is_file() or (path.is_dir() and any(each.name != LOCK for each in path.iterdir()))
+    used = path.is_file() or (path.is_dir() and any(entry.name != LOCK for entry in path.iterdir()))
     if used and not (path / marker).is_file():
         raise UserError(f"{path} already holds something else, and is never overwritten; choose another output_dir")
     with locked(path):
@@ -67,12 +75,8 @@ def finished_result(trial: Trial, root: Path) -> Result | None:
     folder = RunFolder(root / trial.name)
     if not folder.config.exists():
         return None
-    wanted = Config.from_dict(trial.config)
-    # Data that comes by site sets the number of clients itself.
-    by_site = ("federation.clients",) if wanted.data.partition == "natural" or wanted.data.class_path else ()
-    for key in changed_keys(Config.from_dict(merged([read_yaml(folder.config)])), wanted):
-        if key == "federation.rounds" or not key.startswith((*INCIDENTAL, *by_site)):
-            raise UserError(f"{folder.path} was run with another {key}; choose another output_dir")
+    if key := _difference(Config.from_dict(merged([read_yaml(folder.config)])), Config.from_dict(trial.config)):
+        raise UserError(f"{folder.path} was run with another {key}; choose another output_dir")
     stamp = root / f"{trial.name}.inputs"
     if (stamp.read_text() if stamp.exists() else "") != inputs_digest(trial.config):
         raise UserError(f"your data or code has changed since {folder.path} was run; choose another output_dir")
@@ -82,6 +86,21 @@ def finished_result(trial: Trial, root: Path) -> Result | None:
     if summary.get("global/loss", 0) is None:
         return Result(folder, failure="training diverged: the global model's loss is not finite")
     return Result(folder, summary)
+
+
+def _difference(saved: Config, wanted: Config) -> str | None:
+    """The first key that makes these two other experiments. A run settles some keys itself, and saves them so."""
+    settled = [*INCIDENTAL]
+    if wanted.data.partition == "auto" and saved.data.partition in ("iid", "natural"):
+        settled.append("data.partition")
+    if saved.data.partition == "natural" or saved.data.class_path:
+        settled.append("federation.clients")
+    if all(getattr(saved.data, name) == value for name, value in released.DATA_SETTINGS.items()):
+        settled += [f"data.{name}" for name in released.DATA_SETTINGS]
+    for key in changed_keys(saved, wanted):
+        if key == "federation.rounds" or not (key.startswith(tuple(settled)) or key.endswith(".lpips_weights")):
+            return key
+    return None
 
 
 def run_trials(trials: Sequence[Trial], root: Path, jobs: int | None) -> dict[str, Result]:
@@ -140,7 +159,15 @@ def _failure(trial: Trial, root: Path, status: int) -> Result:
     return Result(RunFolder(root / trial.name), failure=cause)
 
 
+def _stop_with_parent() -> None:
+    """A study that is killed cannot stop its trials, so each one watches for that, and stops as under SIGTERM."""
+    if (parent := multiprocessing.parent_process()) is not None:
+        parent.join()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
 def _work(trial: Trial, root: Path, threads: int, environment: dict[str, str]) -> None:
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
     os.environ.clear()
     os.environ.update(
         {name: value for name, value in environment.items() if name not in ("WANDB_RUN_ID", "WANDB_SERVICE")}
@@ -150,7 +177,8 @@ def _work(trial: Trial, root: Path, threads: int, environment: dict[str, str]) -
         os.dup2(file.fileno(), 2)
     folder, config = RunFolder(root / trial.name), root / f"{trial.name}.yaml"
     threads = trial.config.get("fabric", {}).get("threads") or threads
-    placement = ["fabric.devices=1", "fabric.num_nodes=1", f"fabric.threads={threads}", f"wandb.group={root.name}"]
+    group = (trial.config.get("wandb") or {}).get("group") or environment.get("WANDB_RUN_GROUP") or root.name
+    placement = ["fabric.devices=1", "fabric.num_nodes=1", f"fabric.threads={threads}", f"wandb.group={group}"]
     if folder.config.exists():
         sys.exit(exit_status_of(lambda: resume(str(folder.path), [], placement)))
     if digest := inputs_digest(trial.config):

@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from fl_lightning.app.config.files import load_layers, merged
+from fl_lightning.app.config.metric_names import check_metric
 from fl_lightning.app.config.schema import Config
 from fl_lightning.app.studies import sweep_space
 from helpers import ROOT, SMALL, python, rows, summary, wandb_config, wandb_history
@@ -30,9 +31,10 @@ def test_every_trial_of_a_shipped_sweep_is_a_valid_config(path):
     configs, fixed = sweep_space.base_arguments(sweep["command"])
     trials = sweep_space.trial_values(sweep | ({"method": "random"} if sweep["method"] == "bayes" else {}), None)
     built = [
-        Config.from_dict(merged(load_layers(configs, [*fixed, *(f"--{k}={v}" for k, v in each.items())])))
-        for each in trials
+        Config.from_dict(merged(load_layers(configs, [*fixed, *(f"--{k}={v}" for k, v in trial.items())])))
+        for trial in trials
     ]
+    check_metric(sweep_space.objective(sweep)[0], built, path.name)
     assert len({str(config.as_dict()) for config in built}) == len(trials) > 1
 
 
@@ -57,10 +59,10 @@ def test_random_draws_follow_their_distributions_and_repeat():
     }
     draws, again = (sweep_space.trial_values({"method": "random", "parameters": space}, 2000) for _ in range(2))
     assert (
-        draws == again and {each["b.c"] for each in draws} == {1, 2, 3} and {each["e"] for each in draws} == {0, 5, 10}
+        draws == again and {draw["b.c"] for draw in draws} == {1, 2, 3} and {draw["e"] for draw in draws} == {0, 5, 10}
     )
-    assert sum(each["a"] < 1e-2 for each in draws) == pytest.approx(1000, abs=80)
-    assert sum(each["b.d"] == "y" for each in draws) == pytest.approx(200, abs=50)
+    assert sum(draw["a"] < 1e-2 for draw in draws) == pytest.approx(1000, abs=80)
+    assert sum(draw["b.d"] == "y" for draw in draws) == pytest.approx(200, abs=50)
 
 
 def test_a_local_sweep_goes_on_after_failures_and_resumes(cli):
@@ -103,6 +105,30 @@ def test_a_bad_sweep_is_refused_before_any_trial(parameters, method, cause, cli)
     write(parameters, method)
     status, output = cli("sweep", "sweep.yaml")
     assert status == 2 and cause in output and not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("metric", "cause"),
+    [
+        ({"name": "global/accuracy", "goal": "maximise"}, "did you mean 'maximize'"),
+        ({"name": "global/accuracy", "gaol": "maximize"}, "did you mean 'metric.goal'"),
+        ("global/accuracy", "must look like"),
+        ({"name": "global/acuracy"}, "did you mean 'global/accuracy'"),
+        ({"name": "eavesdropper/accuracy"}, "unknown metric"),
+        ({"name": "imprint/attacker"}, "is a text"),
+    ],
+)
+def test_a_bad_objective_is_refused_before_any_trial(metric, cause, cli):
+    write({"callbacks.imprint.bins": {"values": [8]}}, metric=metric)
+    status, output = cli("sweep", "sweep.yaml")
+    assert status == 2 and cause in output and not Path("runs").exists()
+
+
+@pytest.mark.parametrize("method", ["grid", "random"])
+@pytest.mark.parametrize("seeds", [{"min": 0, "max": 10**12}, {"distribution": "int_uniform", "min": 0, "max": 1e12}])
+def test_a_huge_range_is_never_listed(method, seeds):
+    trials = sweep_space.trial_values({"method": method, "run_cap": 2, "parameters": {"seed": seeds}}, None)
+    assert len({trial["seed"] for trial in trials}) == 2 and all(type(trial["seed"]) is int for trial in trials)
 
 
 class SweepServer(http.server.BaseHTTPRequestHandler):

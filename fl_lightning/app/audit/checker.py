@@ -1,0 +1,73 @@
+"""Asks the callbacks themselves, before any trial, whether they can run on this model and data."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fl_lightning.app.audit.columns import Sections, build
+from fl_lightning.app.config.schema import Config, values_of
+from fl_lightning.app.run import assembly
+from fl_lightning.engine.data.federated import FederatedData
+from fl_lightning.engine.federation import Federation
+from fl_lightning.engine.options import LocalWork
+from fl_lightning.engine.round.composition import Composition
+from fl_lightning.errors import NotApplicableError, UserError
+
+
+class Checker:
+    """Starts federations on the config's model and data, and trains none of them."""
+
+    def __init__(self, config: Config, data: FederatedData | None = None) -> None:
+        self.config, one_process = config, replace(config.fabric, devices=1, num_nodes=1)
+        self.fabric = assembly.build_fabric(replace(one_process, accelerator="cpu", precision="32-true"))
+        self.data = data or assembly.build_data(config)
+        self.module = assembly.build_module(config, self.data, assembly.build_fabric(one_process).device)
+        self.has_batch_norm = any(isinstance(layer, _BatchNorm) and layer.training for layer in self.module.modules())
+
+    def start(self, sections: Sections) -> int:
+        """Makes every check before training, and returns the number of privacy statements."""
+        options = values_of(self.config.federation) | values_of(self.config.client, LocalWork)
+        callbacks = build(self.config, sections)
+        federation = Federation(**options, callbacks=callbacks, seed=self.config.seed, fabric=self.fabric)
+        return len(federation.prepare(self.module, self.data).outcome().privacy)
+
+    def share_out(self, defences: Sections, attacks: Sections) -> tuple[list[dict[str, Any]], dict[str, UserError]]:
+        """The attacks that can run beside these defences, in groups that can share a trial; and why the rest cannot."""
+        left_out = {key: error for key in attacks if (error := self._conflict({**defences, key: attacks[key]}))}
+        usable = {key: section for key, section in attacks.items() if key not in left_out}
+        if self.refusal({**defences, **usable}):
+            left_out |= {key: error for key in usable if (error := self.refusal({**defences, key: usable[key]}))}
+            usable = {key: section for key, section in usable.items() if key not in left_out}
+            if self.refusal({**defences, **usable}):
+                return [{key: section} for key, section in usable.items()], left_out
+        return [usable], left_out
+
+    def _conflict(self, sections: Sections) -> UserError | None:
+        try:
+            Composition(build(self.config, sections))
+        except NotApplicableError:
+            return NotApplicableError("the defence takes away what this attack needs")
+        return None
+
+    def refusal(self, sections: Mapping[str, Any]) -> UserError | None:
+        try:
+            with quiet():
+                self.start(sections)
+        except UserError as error:
+            return error
+        return None
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Each trial's log has its own warnings, and the plan would repeat them for every attack."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,91 @@
+"""The attacks that an audit runs, and the column for each result that they give."""
+
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fl_lightning.app import released
+from fl_lightning.app.config.schema import Config, callback_sections, shipped_callbacks
+from fl_lightning.engine.api.callback import FederatedCallback
+from fl_lightning.engine.api.results import Adversary, AttackResult
+
+Sections = Mapping[str, Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    attack: str
+    """The key of the callback that fills it."""
+    adversary: Adversary
+    leaked: str
+    tests_guarantee: bool = False
+    title: str = ""
+
+
+def build(config: Config, sections: Sections) -> list[FederatedCallback]:
+    return replace(config, callbacks={key: dict(section) for key, section in sections.items()}).build_callbacks()
+
+
+def shipped_attacks() -> dict[str, Any]:
+    from fl_lightning.callbacks import attacks
+
+    exported = [getattr(attacks, name) for name in attacks.__all__]
+    return {key: kind for key, kind in shipped_callbacks().items() if kind in exported}
+
+
+def attack_sections(config: Config, only: Container[str] | None = None) -> dict[str, dict[str, Any]]:
+    """Every shipped attack, or `only` those and the config's, with its audit settings; then the user's own."""
+    sections = {
+        key: dict(kind.audit_settings(config.callbacks.get(key, {})))
+        for key, kind in shipped_attacks().items()
+        if only is None or key in only or key in config.callbacks
+    }
+    own = {key: section for key, section in config.callbacks.items() if "class_path" in section}
+    for callback in build(config, own):
+        sections.pop(callback.key, None)
+        if callback.contract.attack:
+            sections[callback.key] = dict(own[callback.key])
+    return callback_sections(sections, "callbacks")
+
+
+def columns_of(attacks: Iterable[FederatedCallback], reported: Iterable[AttackResult] = ()) -> dict[str, Column]:
+    """By name. An attack that names its results only once it has some gets its columns from `reported`."""
+    attacks, reported = list(attacks), list(reported)
+    owners = {result.name: (attack, result) for attack in attacks for result in _declared(attack)}
+    for result in reported:
+        if result.name not in owners:
+            named_for = [attack for attack in attacks if result.name.startswith(attack.key)]
+            silent = [attack for attack in attacks if not _declared(attack)]
+            owners[result.name] = max(named_for or silent or attacks, key=lambda attack: len(attack.key)), result
+    for attack in attacks:
+        if all(attack is not owner for owner, _ in owners.values()):
+            owners |= {result.name: (attack, result) for result in FederatedCallback.attack_results(attack, {})}
+
+    # Released columns come first, so that they keep their places and their headings in audit.csv.
+    columns: dict[str, Column] = {}
+    for name in [name for name in released.COLUMNS | owners if name in owners]:
+        attack, result = owners[name]
+        tests = attack.contract.tests_guarantee
+        title = f"{result.adversary.capitalize()}: {result.leaked}"
+        title = f"{result.leaked.capitalize()}: is epsilon true?" if tests else title
+        if any(column.title == title for column in columns.values()):
+            title += f" ({name})"
+        columns[name] = Column(name, attack.key, result.adversary, result.leaked, tests, title)
+    return columns
+
+
+def _declared(attack: FederatedCallback) -> list[AttackResult]:
+    try:
+        return list(attack.attack_results({}))
+    except AttributeError:  # It reads what on_federation_start sets.
+        return []
+
+
+def grouped(columns: Iterable[Column]) -> dict[str, list[Column]]:
+    """The columns under a heading for each adversary, as the page shows them."""
+    groups: dict[str, list[Column]] = {}
+    for column in sorted(columns, key=lambda column: (column.tests_guarantee, list(Adversary).index(column.adversary))):
+        heading = "Is epsilon true?" if column.tests_guarantee else column.adversary.capitalize()
+        groups.setdefault(heading, []).append(column)
+    return groups

@@ -1,0 +1,107 @@
+"""`--fail-if`: conditions on one set-up. What was not measured, or not attacked, meets them."""
+
+import difflib
+import operator
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from fl_lightning.app import released
+from fl_lightning.app.audit.verdicts import DOES_NOT_APPLY, FAILED, LEAKS, Row, guarantees
+from fl_lightning.app.reports import evidence
+from fl_lightning.errors import RunError, UserError
+
+_COMPARISON = re.compile(r"\s*([^<>=]*[^<>=\s])\s*(<=|>=|<|>)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
+_OPERATORS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+OF_THE_ROW = ("epsilon", "accuracy")
+
+
+@dataclass(frozen=True)
+class Condition:
+    """One `--fail-if`. `breach` says how a row meets it, or gives None."""
+
+    text: str
+    breach: Callable[[Row], str | None]
+    metric: str | None = None
+    """The logged metric that it compares, if it does."""
+
+    def __call__(self, row: Row) -> bool:
+        return self.breach(row) is not None
+
+
+def parse_condition(text: str, columns: Collection[str] = tuple(released.COLUMNS)) -> Condition:
+    word, _, column = text.strip().partition(":")
+    if word == "leaks" and not column:
+        return Condition(text, _any_leak)
+    if word == "leaks" and column.strip() in columns:
+        return Condition(text, partial(_leak_in, column.strip()))
+    if text.strip() == "unproven":
+        return Condition(text, _unproven)
+    if not (match := _COMPARISON.fullmatch(text)):
+        raise UserError(
+            f"cannot read --fail-if '{text}'; use leaks, leaks:COLUMN ({', '.join(columns)}), unproven, or a"
+            " comparison such as 'epsilon>8' or 'global/accuracy<0.9'"
+        )
+    name, compare = match[1], partial(_compare, match[1], _OPERATORS[match[2]], float(match[3]))
+    return Condition(text, compare, None if name in OF_THE_ROW else name)
+
+
+def enforce(conditions: Sequence[Condition], row: Row) -> None:
+    if met := {condition.text: why for condition in conditions if (why := condition.breach(row)) is not None}:
+        reasons = "".join(f"\n  {text}: {why}" for text, why in met.items())
+        raise RunError(f"'{row['label']}' meets, or could not be measured for, --fail-if {', '.join(met)}{reasons}")
+
+
+def _described(name: str, cell: Mapping[str, Any]) -> str:
+    return f"{name} {cell['verdict']} ({cell.get('detail', '')})"
+
+
+def _any_leak(row: Row) -> str | None:
+    cells = row["cells"]
+    if all(cell["verdict"] == DOES_NOT_APPLY for cell in cells.values()):
+        return "no attack applies, so nothing was attacked"
+    return (
+        "; ".join(_described(name, cell) for name, cell in cells.items() if cell["verdict"] in (LEAKS, FAILED)) or None
+    )
+
+
+def _leak_in(column: str, row: Row) -> str | None:
+    """Where the column's attack does not apply, the same adversary's other attacks on that secret stand in for it."""
+    if (own := row["cells"].get(column)) is None:
+        return "no attack gave a result of that name"
+    cells = {column: own}
+    if own["verdict"] == DOES_NOT_APPLY:
+        cells = {
+            name: cell
+            for name, cell in row["cells"].items()
+            if cell["verdict"] != DOES_NOT_APPLY
+            and all(cell.get(key) == own.get(key) for key in ("adversary", "leaked"))
+        }
+    if not cells:
+        return f"it was not attacked: {_described(column, own)}"
+    breached = [name for name, cell in cells.items() if cell["verdict"] in (LEAKS, FAILED) or cell.get("model_copied")]
+    return "; ".join(_described(name, cells[name]) for name in breached) or None
+
+
+def _unproven(row: Row) -> str | None:
+    if row.get("failure") or not guarantees(row):
+        sentences = [statement["sentence"] for statement in evidence.statements(row)]
+        return row.get("failure") or " ".join(sentences) or "it makes no privacy statement"
+    return None
+
+
+def _compare(name: str, breaches: Callable[[float, float], bool], limit: float, row: Row) -> str | None:
+    """Each seed is compared by itself, so that a breach is not averaged away."""
+    runs = row.get("seeds") or [row]
+    for run in runs:
+        value = run.get(name) if name in OF_THE_ROW else run["metrics"].get(name)
+        seed = f" with seed {run['seed']}" if len(runs) > 1 else ""
+        if not isinstance(value, int | float):
+            nearest = [] if name in run["metrics"] else difflib.get_close_matches(name, run["metrics"], 1, 0.8)
+            hint = f"; did you mean {nearest[0]}?" if nearest else ""
+            return f"no epsilon is proven{seed}" if name == "epsilon" else f"{name} was not measured{seed}{hint}"
+        if breaches(value, limit):
+            return f"{name} is {value:.6g}{seed}"
+    return None

@@ -1,0 +1,114 @@
+"""What a summary shows: its attacks' results and its privacy statements, for one run or over several seeds."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fl_lightning.app import released
+from fl_lightning.engine.api.results import Adversary, AttackResult, Verdict
+from fl_lightning.errors import RunError
+
+Summary = Mapping[str, Any]
+
+WORST_FIRST = (Verdict.LEAKS, Verdict.FAILED, Verdict.NOT_BROKEN, Verdict.DOES_NOT_APPLY)
+WHO = {
+    Adversary.EAVESDROPPER: "an eavesdropper",
+    Adversary.CURIOUS_SERVER: "a curious server",
+    Adversary.MALICIOUS_SERVER: "a malicious server",
+    Adversary.MODEL_USER: "a user of the model",
+}
+NEVER_AVERAGED = ("/leaks", "/refuted", "/epsilon")
+"""Over several seeds, these metrics take their largest value."""
+
+
+def attack_results(summary: Summary) -> dict[str, AttackResult]:
+    """By name."""
+    stored = summary.get("attacks")
+    results = released.attack_results(summary) if stored is None else map(AttackResult.from_dict, stored)
+    return {result.name: result for result in results}
+
+
+def refutations(summary: Summary) -> list[AttackResult]:
+    return [result for result in attack_results(summary).values() if result.refutes_guarantee]
+
+
+def raise_if_refuted(runs: Mapping[str, Summary]) -> None:
+    """Fails the command, once its results are written, if an attack did better than some run's epsilon allows."""
+    refuted = [f"{label} ({result.name})" for label, summary in runs.items() for result in refutations(summary)]
+    if refuted:
+        raise RunError(f"THE GUARANTEE IS FALSE: attacks refuted the guarantee of: {'; '.join(refuted)}")
+
+
+def statements(summary: Summary) -> list[dict[str, Any]]:
+    """The privacy statements, each with `proven`. None of them stands once an attack has refuted one."""
+    stated = [{"proven": released.is_proven(statement), **statement} for statement in summary.get("privacy", ())]
+    if not (refuted := refutations(summary)):
+        return stated
+    reason = f"{refuted[0].name} refuted it"
+    withdrawn = {"epsilon": None, "proven": False, "reason": reason, "sentence": f"No guarantee: {reason}."}
+    return [statement if statement["epsilon"] is None else statement | withdrawn for statement in stated]
+
+
+def bound_of(statement: Mapping[str, Any]) -> str:
+    """An epsilon means nothing without its delta and its unit."""
+    return f"epsilon {statement['epsilon']:.3g} (delta {statement.get('delta', 0):g}) for a {statement['unit']}"
+
+
+def numbers(summary: Summary) -> dict[str, float]:
+    return {name: value for name, value in summary.items() if type(value) in (int, float)}
+
+
+def over_seeds(summaries: Sequence[Summary]) -> dict[str, Any]:
+    """One summary for a setting's seeds: means, with their standard deviations under `std`, and the worst verdicts."""
+    by_metric: dict[str, list[float]] = {}
+    by_attack: dict[str, list[AttackResult]] = {}
+    for summary in summaries:
+        for name, value in numbers(summary).items():
+            by_metric.setdefault(name, []).append(value)
+        for name, result in attack_results(summary).items():
+            by_attack.setdefault(name, []).append(result)
+    finished = [summary for summary in summaries if summary.get("finished")] or summaries
+    combined = {name: value for summary in reversed(summaries) for name, value in summary.items()}
+    for name, values in by_metric.items():
+        combined[name] = max(values) if name.endswith(NEVER_AVERAGED) else statistics.mean(values)
+    return combined | {
+        "std": {name: statistics.stdev(values) for name, values in by_metric.items() if len(values) > 1},
+        "attacks": [_worst(results).as_dict() for results in by_attack.values()],
+        "privacy": [max(same, key=_weakness) for same in zip(*map(statements, finished), strict=False)],
+    }
+
+
+def _weakness(statement: Mapping[str, Any]) -> tuple[bool, bool, float]:
+    return statement["epsilon"] is None, not statement["proven"], statement["epsilon"] or 0
+
+
+def _worst(results: Sequence[AttackResult]) -> AttackResult:
+    """The worst seed's verdict and words, with the mean amount. A leak in one seed is a leak."""
+    worst = min(results, key=lambda r: (not r.refutes_guarantee, WORST_FIRST.index(r.verdict), -(r.amount or 0)))
+    if len(results) == 1 or worst.verdict is Verdict.DOES_NOT_APPLY:
+        return worst
+    amounts = [result.amount for result in results if result.amount is not None]
+    floors = [result.floor for result in results if result.floor is not None]
+    alike = sum(result.verdict is worst.verdict for result in results)
+    spread = f", {statistics.mean(amounts):.3g} ± {statistics.stdev(amounts):.2g} over all" if len(amounts) > 1 else ""
+    return replace(
+        worst,
+        amount=None if worst.amount is None else statistics.mean(amounts),
+        floor=None if worst.floor is None else statistics.mean(floors),
+        detail=f"in {alike} of {len(results)} seeds{spread}; the worst: {worst.detail}",
+    )
+
+
+def brief(result: AttackResult | None) -> str:
+    """A table's cell: the verdict, and the figure that it rests on."""
+    if result is None:
+        return ""
+    word = "not broken" if result.verdict is Verdict.NOT_BROKEN else str(result.verdict)
+    return ": ".join(filter(None, (word, figure(result.amount, result.floor))))
+
+
+def figure(amount: float | None, floor: float | None) -> str:
+    if amount is None:
+        return ""
+    return f"{amount:.3g}" + ("" if floor is None else f" (floor {floor:.2g})")
