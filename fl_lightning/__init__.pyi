@@ -12,7 +12,7 @@ from .engine.api.reporting import (
 from .engine.api.results import Adversary as Adversary, AttackResult as AttackResult, Verdict as Verdict
 from .engine.api.scoring import Scoring as Scoring
 from .engine.api.setup import Setup as Setup
-from .engine.api.streams import Stream as Stream, Streams as Streams
+from .engine.api.streams import Stream as Stream, Streams as Streams, unseeded_globals as unseeded_globals
 from .engine.api.views import (
     Commit as Commit,
     Delivery as Delivery,
@@ -26,6 +26,8 @@ from .engine.api.views import (
 from .engine.bridge.poisson_loader import PoissonLoader as PoissonLoader
 from .engine.bridge.trainer_bridge import TrainerBridge as TrainerBridge
 from .engine.data.batches import (
+    BatchParts as BatchParts,
+    concatenate as concatenate,
     inputs_of as inputs_of,
     labels_of as labels_of,
     map_inputs as map_inputs,
@@ -34,15 +36,19 @@ from .engine.data.batches import (
     size_of as size_of,
 )
 from .engine.data.federated import MIN_PUBLIC as MIN_PUBLIC, FederatedData as FederatedData, Task as Task
+from .engine.data.records import Holdings as Holdings, Records as Records
 from .engine.data.samples import ArraySamples as ArraySamples, Samples as Samples
-from .engine.data.sampling import Batching as Batching, Cohorts as Cohorts
-from .engine.evaluation import Evaluator as Evaluator, class_labels as class_labels, logits_of as logits_of
+from .engine.data.sampling import NO_PATIENTS as NO_PATIENTS, Batching as Batching, Cohorts as Cohorts
+from .engine.data.structure import form_of as form_of, leaves_of as leaves_of, with_leaves as with_leaves
+from .engine.evaluation import Evaluator as Evaluator
 from .engine.federation import Federation as Federation
-from .engine.local.guard import Constants as Constants
+from .engine.lightning_classes import has_own as has_own
+from .engine.local.guard import ModuleGuard as ModuleGuard
 from .engine.local.injection import Injected as Injected, trained_parameters as trained_parameters
 from .engine.local.preparation import preview_optimizer as preview_optimizer
 from .engine.local.stand_in import StandInTrainer as StandInTrainer, call_step as call_step, loss_of as loss_of
 from .engine.metrics import example_losses as example_losses
+from .engine.outputs import batch_logits as batch_logits, class_labels as class_labels, logits_of as logits_of
 from .errors import (
     DivergedError as DivergedError,
     NotApplicableError as NotApplicableError,
@@ -55,6 +61,7 @@ from .privacy.accounting import (
     calibrate as calibrate,
     calibrate_plans as calibrate_plans,
     epsilon_of as epsilon_of,
+    history_of as history_of,
 )
 from .privacy.events import Gaussian as Gaussian
 from .privacy.ledger import Ledger as Ledger

@@ -70,7 +70,8 @@ class AdaptiveRDP(FederatedCallback):
     def on_federation_start(self, setup: Setup) -> None:
         guarantees.refuse_batch_norm(setup.architecture, self.key)
         guarantees.warn_of_large_delta(self.delta, setup.cohorts.clients, "client", self.key)
-        central = self._central = update_clipping.CentralNoise(self, setup)
+        guarantees.warn_of_shared_records(setup, self.key)
+        central = self._central = update_clipping.CentralNoise(self, setup, "adaptive_rdp")
         self._size, self.spent, self.paper_score = setup.cohorts.size, 0.0, 0.0
         self._planned: int | None = None
         self._decay = self.decay or 0.5 ** (1 / guarantees.planned_rounds(setup, self.key))
@@ -115,7 +116,7 @@ class AdaptiveRDP(FederatedCallback):
 
     def on_release(self, total: MeanUpdate, server: Server) -> float:
         """Returns the share of a full clip's energy that the released mean shows above its noise."""
-        deviation = self.noise_multiplier * self.clip
+        deviation = self.noise_multiplier * self.clip * (1 if self._planned is None else self._central.sensitivity)
         self._central.release(total, server, deviation)
         excess = float(total.values.var(correction=0)) - (deviation / self._central.cohorts.expected_senders) ** 2
         return min(max(len(total.values) * excess / self.clip**2, 0.0), 1.0)

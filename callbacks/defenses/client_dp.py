@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fl_lightning import Claim, Commit, Gaussian, MeanUpdate, Message, Server, Setup, Turn, setting
-from fl_lightning.callbacks.defenses import update_clipping
+from fl_lightning.callbacks.defenses import guarantees, update_clipping
 from fl_lightning.callbacks.defenses.gaussian import GaussianDefense
 from fl_lightning.callbacks.defenses.guarantees import refuse_batch_norm, warn_of_large_delta
 
@@ -28,30 +28,33 @@ class ClientDP(GaussianDefense):
 
     def on_federation_start(self, setup: Setup) -> None:
         refuse_batch_norm(setup.architecture, self.key)
-        cohorts, central = setup.cohorts, update_clipping.CentralNoise(self, setup)
+        cohorts, central = setup.cohorts, update_clipping.CentralNoise(self, setup, "client_dp")
         warn_of_large_delta(self.delta, cohorts.clients, "client", self.key)
+        guarantees.warn_of_shared_records(setup, self.key)
         self._central = central if self.noise_at == "server" else None
 
-        def schedules(rounds: int) -> list[tuple[float, int]]:
+        def plans(rounds: int) -> list[tuple[Gaussian, ...]]:
             # The server knows the cohort, so sampling hides nothing from it.
             if self._central and cohorts.poisson:
-                return [(cohorts.rate, rounds)]
-            return [(1.0, max(cohorts.appearances(setup.streams, rounds)))]
+                return [(Gaussian(1.0, cohorts.rate, rounds),)]
+            sensitivity = central.sensitivity if self._central else 1
+            return [(Gaussian(1 / sensitivity, 1.0, max(1, *cohorts.appearances(setup.streams, rounds))),)]
 
         if self._central:
-            self._open(setup, central.claim("client-level DP at the server", self.delta), central.obstacle, schedules)
+            self._open(setup, central.claim("client-level DP at the server", self.delta), central.obstacle, plans)
         else:
             mechanism = "client-level DP at each client"
             claim = Claim(
                 mechanism=mechanism, unit="client", neighbouring="zero out", against="server", delta=self.delta
             )
-            self._open(setup, claim, None, schedules)
+            self._open(setup, claim, None, plans)
 
     def on_upload(self, message: Message, turn: Turn) -> None:
         message.values = update_clipping.clipped(message.values, self.clip)
         if not self._central:
-            noise = turn.streams.private(self.key, turn.client).normal_like(message.values)
+            noise = turn.streams.private("client_dp", turn.client).normal_like(message.values)
             message.values = message.values + self.sigma * self.clip * noise
+            guarantees.hide_trained_model(turn, message.vector())
 
     def on_receive(self, update: Message, server: Server) -> None:
         if self._central and self._central.clips_again:

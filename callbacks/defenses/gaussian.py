@@ -9,12 +9,13 @@ from fl_lightning import (
     Claim,
     Commit,
     FederatedCallback,
+    Gaussian,
     Ledger,
     SettingError,
     Setup,
     Statement,
     UserError,
-    calibrate,
+    calibrate_plans,
     setting,
 )
 from fl_lightning.callbacks.defenses.guarantees import log_epsilon, planned_rounds, refuse_extension
@@ -52,21 +53,19 @@ class GaussianDefense(FederatedCallback):
         setup: Setup,
         claim: Claim,
         obstacle: str | None,
-        schedules: Callable[[int], Iterable[tuple[float, int]]],
-        sensitivity: float = 1,
+        plans: Callable[[int], Iterable[tuple[Gaussian, ...]]],
+        patient_records: int | None = None,
     ) -> None:
-        """`schedules` gives each party's (rate, steps) over so many rounds; `sensitivity` is in clips."""
+        """`plans` gives each party's releases over so many rounds, at a noise multiplier of 1."""
+        self._planned = None
         if self.target_epsilon is not None:
             if obstacle is not None:
                 raise UserError(f"{self.key} cannot give target_epsilon: {obstacle}")
             self._planned = planned_rounds(setup, self.key)
-            self.sigma = sensitivity * calibrate(
-                self.target_epsilon, self.delta, schedules(self._planned), self.accountant
-            )
+            self.sigma = calibrate_plans(self.target_epsilon, self.delta, plans(self._planned), self.accountant)
+        void = obstacle or (None if self.sigma else "it adds no noise")
         self._ledger = setup.ledger
-        self._ledger.open(
-            self.key, claim, void=obstacle or (None if self.sigma else "it adds no noise"), accountant=self.accountant
-        )
+        self._ledger.open(self.key, claim, void=void, accountant=self.accountant, patient_records=patient_records)
 
     def _log(self, commit: Commit) -> None:
         log_epsilon(commit, self.key, self.target_epsilon)

@@ -2,10 +2,10 @@
 
 import logging
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from fl_lightning import Commit, Setup, UserError
+from fl_lightning import Commit, Setup, Turn, UserError
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def refuse_batch_norm(module: nn.Module, key: str) -> None:
 
 
 def warn_of_large_delta(delta: float, units: int, unit: str, key: str) -> None:
-    if delta > 1 / units:
+    if delta >= 1 / units:
         log.warning(
             "%s: delta %g is above one over the %d %ss it protects, which allows one to be exposed outright.",
             key,
@@ -57,3 +57,18 @@ def log_epsilon(commit: Commit, key: str, target: float | None) -> None:
             target,
         )
     commit.log("epsilon", epsilon)
+
+
+def warn_of_shared_records(setup: Setup, key: str) -> None:
+    for unit in ("record", "patient"):
+        holdings = setup.holdings(unit)
+        if holdings is not None and any(len(holding) > 1 for holding in holdings.patterns):
+            log.warning(
+                "%s protects each client, but some %ss are held by several: they are protected less.", key, unit
+            )
+            return
+
+
+def hide_trained_model(turn: Turn, noisy_increment: Tensor) -> None:
+    """Later stages of the upload can then only work on what the noise has covered."""
+    turn.trained, turn.extras = turn.received + noisy_increment, {}

@@ -21,7 +21,7 @@ from fl_lightning import (
     Turn,
     setting,
 )
-from fl_lightning.callbacks.defenses.guarantees import refuse_batch_norm
+from fl_lightning.callbacks.defenses.guarantees import hide_trained_model, refuse_batch_norm
 
 
 def group_sizes(points: int, groups: int, step: int) -> list[int]:
@@ -96,8 +96,9 @@ class StaircaseResponse(FederatedCallback):
         setup.ledger.open(self.key, claim)
 
     def on_upload(self, message: Message, turn: Turn) -> None:
-        message.values = self.respond(message.values, turn.streams.private(self.key, turn.client))
+        message.values = self.respond(message.values, turn.streams.private("staircase", turn.client))
         message.code_bits, message.sparse = math.ceil(math.log2(self.points)), False
+        hide_trained_model(turn, torch.zeros_like(turn.received))
         turn.record(self)["values"] = len(message.values)
 
     def on_decode(self, message: Message, server: Server) -> None:

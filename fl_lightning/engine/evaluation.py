@@ -7,42 +7,31 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from fl_lightning.engine.api.layout import FlatModel
-from fl_lightning.engine.data.batches import inputs_of, labels_of, placed, size_of
+from fl_lightning.engine.data.batches import labels_of
 from fl_lightning.engine.data.federated import Task
 from fl_lightning.engine.data.samples import ArraySamples, Samples
-from fl_lightning.engine.local.stand_in import StandInTrainer, call_step, loss_of
+from fl_lightning.engine.lightning_classes import has_own
+from fl_lightning.engine.local.guard import ModuleGuard
+from fl_lightning.engine.local.stand_in import StandInTrainer, call_step, loss_of, transferred
 from fl_lightning.engine.metrics import classification_metrics, example_losses
+from fl_lightning.engine.outputs import batch_logits, class_labels as class_labels, logits_of as logits_of
 from fl_lightning.engine.processes import Processes
 
 BATCH_SIZE = 128
 
 
-def class_labels(logits: Any, labels: Tensor | None) -> Tensor | None:
-    """The labels in the form that `example_losses` takes, or None if this is no classifier's output."""
-    if not isinstance(logits, Tensor) or logits.ndim != 2 or labels is None:
-        return None
-    if labels.shape == logits.shape:
-        return labels.long() if bool(((labels == 0) | (labels == 1)).all()) else None
-    is_class_id = not labels.is_floating_point() and labels.numel() == len(logits) and logits.shape[1] > 1
-    return labels.flatten().long() if is_class_id else None
-
-
-def logits_of(module: LightningModule, inputs: Tensor) -> Tensor | None:
-    """`forward`'s output as (N, classes), or None where the module has no forward that takes the inputs alone."""
-    try:
-        output = module(inputs)
-    except (NotImplementedError, TypeError):
-        return None
-    output = getattr(output, "logits", output)
-    return output.reshape(len(inputs), -1) if isinstance(output, Tensor) and output.ndim in (1, 2) else None
-
-
 class Evaluator:
-    """Scores a classifier from its `forward`, and any module by what its validation or test step logs."""
+    """Scores a classifier from its `forward`, and any module by what its validation or test step logs.
+
+    Args:
+        model: Loads weights into the module.
+        module: What is measured.
+        autocast: Gives the run's precision.
+        task: Says which metrics a classifier gets.
+    """
 
     def __init__(
         self,
@@ -53,24 +42,34 @@ class Evaluator:
     ) -> None:
         self.model, self.module, self.autocast = model, module, autocast
         self.task = task
-        steps = [name for name in ("validation_step", "test_step") if is_overridden(name, module, LightningModule)]
+        steps = [name for name in ("validation_step", "test_step") if has_own(module, name)]
         self.own_step = steps[0] if steps else None
         self.predictor: Callable[[Tensor], Callable[[Tensor], Tensor]] | None = None
         """A faster way from weights to the logits of unscaled inputs, where the local trainer has one."""
+        self.guard: ModuleGuard | None = None
+        """Under a guarantee. Attacks are scored on private examples, of which the module must keep nothing."""
+
+    def load(self, weights: Tensor) -> None:
+        """Puts these weights into the module."""
+        self.model.load(weights)
+        if self.guard is not None:
+            self.guard.reset()
+            self.guard.start_from_weights()
 
     def score(self, weights: Tensor, samples: Samples, processes: Processes | None = None) -> dict[str, float]:
         """Given `processes`, every one of them must make this call, and each takes a part of the batches."""
         predictions = self.predict(weights, samples, processes)
         result = self._stepped(weights, samples, self.own_step) if self.own_step else {}
         if predictions is not None:
-            result |= classification_metrics(
-                *predictions, medical=self.task is not None and self.task.medical, task=self.task
-            )
+            medical = self.task is not None and self.task.medical
+            # The module knows best what its own outputs mean, so what it logs under one of these names stands.
+            result = classification_metrics(*predictions, medical=medical, task=self.task) | result
         elif "loss" not in result:
             result["loss"] = self.loss(weights, samples)
         return result
 
     def loss(self, weights: Tensor, samples: Samples) -> float:
+        """The mean loss of a classifier's predictions, or else of `training_step`."""
         predictions = self.predict(weights, samples)
         if predictions is not None:
             return float(example_losses(*predictions).mean())
@@ -103,7 +102,8 @@ class Evaluator:
             for positions in batches:
                 batch = self._prepared(samples.batch(positions))
                 labels = labels_of(batch)
-                logits = logits_of(self.module, inputs_of(batch)) if labels is not None else None
+                one_an_example = labels is not None and labels.shape[:1] == positions.shape
+                logits = batch_logits(self.module, batch) if one_an_example else None
                 labels = class_labels(logits, labels)
                 if logits is None or labels is None:
                     yield None
@@ -113,30 +113,35 @@ class Evaluator:
     def _stepped(self, weights: Tensor, samples: Samples, step: str) -> dict[str, float]:
         stage = step.removesuffix("_step")
         with self._holding(weights) as trainer:
-            if stage != "training":
-                getattr(self.module, f"on_{stage}_epoch_start")()
-            for index, batch in enumerate(samples.batches(BATCH_SIZE)):
-                trainer.examples = size_of(batch)
-                output = call_step(getattr(self.module, step), self._prepared(batch), index)
+            self._hooks(stage, "start", "epoch_start")
+            for index, positions in enumerate(torch.arange(len(samples)).split(BATCH_SIZE)):
+                trainer.examples, batch = len(positions), self._prepared(samples.batch(positions))
+                self._hooks(stage, "batch_start", arguments=(batch, index))
+                output = call_step(getattr(self.module, step), batch, index)
+                self._hooks(stage, "batch_end", arguments=(output, batch, index))
                 if stage == "training" and (loss := loss_of(output)) is not None:
                     trainer.log("loss", loss)
-            if stage != "training":
-                getattr(self.module, f"on_{stage}_epoch_end")()
+            self._hooks(stage, "epoch_end")
             return trainer.means()
 
+    def _hooks(self, stage: str, *moments: str, arguments: tuple = ()) -> None:
+        for moment in moments if stage != "training" else ():
+            getattr(self.module, f"on_{stage}_{moment}")(*arguments)
+
     def _prepared(self, batch: Any) -> Any:
-        batch = placed(self.module.on_before_batch_transfer(batch, 0), self.model.device, self.model.dtype)
-        return self.module.on_after_batch_transfer(batch, 0)
+        return transferred(self.module, batch, device=self.model.device, dtype=self.model.dtype)
 
     @contextmanager
     def _holding(self, weights: Tensor) -> Iterator[StandInTrainer]:
         trainer = StandInTrainer(training=False)
-        modes = {each: each.training for each in self.module.modules()}
-        self.model.load(weights)
+        modes = {layer: layer.training for layer in self.module.modules()}
+        self.load(weights)
         self.module.eval()
         try:
             with torch.no_grad(), self.autocast(), trainer.driving(self.module):
                 yield trainer
         finally:
-            for each, training in modes.items():
-                each.training = training
+            for layer, training in modes.items():
+                layer.training = training
+            if self.guard is not None:
+                self.guard.reset()

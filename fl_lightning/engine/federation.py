@@ -14,6 +14,7 @@ from fl_lightning.engine.api.callback import FederatedCallback
 from fl_lightning.engine.api.reporting import Outcome, Reporter
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.data.loaders import as_federated
+from fl_lightning.engine.lightning_classes import MODULES
 from fl_lightning.engine.loop import Loop
 from fl_lightning.engine.options import FederationOptions, LocalWork
 from fl_lightning.errors import UserError
@@ -23,7 +24,7 @@ from fl_lightning.errors import UserError
 class Federation(FederationOptions, LocalWork):
     """Trains a LightningModule across simulated clients, through defences and under attack.
 
-    It takes the config's `federation` keys, and `epochs`, `steps` and `batch_size`. The optimizer is the module's own.
+    It takes the config's `federation` keys, and the `client` keys but for the optimizer's, which is the module's own.
 
     Example:
         federation = Federation(rounds=20, clients=10, callbacks=[DynamicQuantization(bits=8), Eavesdropper()])
@@ -56,7 +57,7 @@ class Federation(FederationOptions, LocalWork):
 
     def prepare(self, module: LightningModule, data: Any = None, *, resume: str | Path | None = None) -> Loop:
         """The first half of `fit`: starts the processes and makes every check, but trains and writes nothing."""
-        if not isinstance(module, LightningModule):
+        if not isinstance(module, MODULES):
             raise UserError(f"{type(module).__name__} is not a LightningModule")
         fabric = self.fabric or Fabric(accelerator="cuda" if torch.cuda.is_available() else "cpu", devices=1)
         if not fabric._launched:

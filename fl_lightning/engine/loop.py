@@ -23,10 +23,12 @@ from fl_lightning.engine.api.setup import Setup
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.api.views import Server, Turn
 from fl_lightning.engine.checkpoint import load_checkpoint, save_checkpoint
+from fl_lightning.engine.data.batch_parts import parts_of_data
+from fl_lightning.engine.data.batches import BatchParts
 from fl_lightning.engine.data.federated import FederatedData
-from fl_lightning.engine.data.sampling import Batching
 from fl_lightning.engine.evaluation import Evaluator
-from fl_lightning.engine.local.preparation import cohorts_of, prepare_module
+from fl_lightning.engine.local.guard import ModuleGuard
+from fl_lightning.engine.local.preparation import batchings_of, cohorts_of, prepare_module, warn_of_restarting_schedules
 from fl_lightning.engine.local.stacked.trainer import choose_trainer
 from fl_lightning.engine.metrics import held_out_metrics
 from fl_lightning.engine.options import FederationOptions, LocalWork
@@ -34,6 +36,7 @@ from fl_lightning.engine.processes import Processes
 from fl_lightning.engine.round.clients import Clients
 from fl_lightning.engine.round.commit import GroundTruth, play_round
 from fl_lightning.engine.round.composition import Composition
+from fl_lightning.engine.round.guarantees import check_claims, has_claims
 from fl_lightning.engine.round.outcome import outcome_of
 from fl_lightning.engine.round.runner import RoundRunner
 from fl_lightning.engine.round.server_optimizer import ServerOptimizer
@@ -61,10 +64,12 @@ class Loop:
         self.options, self.data, self.processes = options, data, Processes(fabric)
         self.callbacks = Composition(callbacks)
         cohorts = cohorts_of(options, data)
-        poisson = self.callbacks.needs(Capability.POISSON_BATCHES)
-        batchings = [Batching.of(len(client), work, poisson=poisson) for client in data.clients]
+        batchings = batchings_of(data, work, options.rounds, self.callbacks)
         records = sum(batching.records for batching in batchings)
+        data.attacked = any(callback.contract.attack for callback in self.callbacks)
         prepare_module(module, data, fabric, batchings[0])
+        warn_of_restarting_schedules(module, batchings[0], options.rounds)
+        self.batch_parts = parts_of_data(BatchParts(work.batch_inputs, work.batch_labels), module, data.clients[0])
         self.model = FlatModel(module, with_buffers=not self.callbacks.needs(Capability.NO_BUFFERS))
         self.evaluator = Evaluator(self.model, module, fabric.autocast, data.task)
         self.setup = Setup(
@@ -80,7 +85,14 @@ class Loop:
             _evaluator=self.evaluator,
             _removers=self.callbacks.removers_table(),
             _public=lambda: data.public,
+            _clients=data.clients,
         )
+        with self.batch_parts.applied():
+            for callback in self.callbacks:
+                callback.on_federation_start(self.setup)
+        check_claims(self.setup, self.callbacks, data.decided_by_training)
+        if self.callbacks.needs(Capability.NO_BUFFERS) or has_claims(self.setup, self.callbacks):
+            self.evaluator.guard = ModuleGuard(module)
         precision = fabric.strategy.precision
         self.engine, trainer = choose_trainer(options.engine, self.model, data, self.setup, self.callbacks, precision)
         shared: dict[str, Any] = {"setup": self.setup, "callbacks": self.callbacks, "processes": self.processes}
@@ -89,8 +101,6 @@ class Loop:
         self.server_optimizer = ServerOptimizer(options, self.model.layout, self.model.device)
         self.weights = self.setup.initial
         self.history: list[Metrics] = []
-        for callback in self.callbacks:
-            callback.on_federation_start(self.setup)
         self._resumed = False
 
     def run(self, reporters: Sequence[Reporter], checkpoint: Path | None) -> Outcome:
@@ -118,7 +128,7 @@ class Loop:
             self.processes.gather(None)
             finished = True
         finally:
-            self.model.load(self.weights)
+            self.evaluator.load(self.weights)
             if checkpoint and unsaved:
                 save_checkpoint(checkpoint, unsaved)
             outcome = self.outcome()
@@ -145,7 +155,8 @@ class Loop:
         if streams.secure:
             cohort = self.processes.from_first(cohort)
         server = self.runner.open(number, self.weights, cohort)
-        self.weights, report = play_round(self.runner, self, server, self.history[-1] if self.history else {})
+        with self.batch_parts.applied():
+            self.weights, report = play_round(self.runner, self, server, self.history[-1] if self.history else {})
         return report
 
     def trained_clients(self, server: Server) -> Iterable[Turn]:

@@ -24,6 +24,13 @@ class FederationOptions(Settings):
 
 @dataclass(kw_only=True, eq=False)
 class LocalWork(Settings):
-    epochs: int = setting(1, "Passes over its data that a client makes in a round", at_least=1)
-    steps: int | None = setting(None, "Steps that a client makes in a round; overrides epochs", at_least=1)
+    epochs: int = setting(1, "Passes over its data that a client makes in a round", at_least=1, at_most=10**6)
+    steps: int | None = setting(
+        None, "Steps that a client makes in a round; overrides epochs", at_least=1, at_most=10**7
+    )
     batch_size: int = setting(32, "Examples in a step, or their mean under DP-SGD", at_least=1)
+    schedule: Literal["round", "run"] = setting(
+        "round", "A module's schedulers and epoch count span a round, or the run"
+    )
+    batch_inputs: list[int | str] | None = setting(None, "Positions or names of the inputs in a batch; null: guess")
+    batch_labels: int | str | None = setting(None, "Position or name of the labels in a batch; null: guess")

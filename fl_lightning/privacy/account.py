@@ -130,6 +130,8 @@ class Account:
         """Takes up what was spent, under the weaker of the two labels. Earlier releases stored no label."""
         if "claim" in state:
             self._join_claims(Claim(**state["claim"]), key)
+        elif (self.claim.against, self.claim.neighbouring) == ("global model", "replace"):
+            self.reason = "the rounds before the checkpoint left out what an encoder adds to a blank update"
         if (state.get("preset", self.preset) is None) != (self.preset is None):
             raise UserError(f"{key}: the budget so far was spent in another mode, and the two cannot be added up")
         self.gaussian, self.patients = (Budgets.from_state(state.get(name, {})) for name in ("gaussian", "patients"))

@@ -1,37 +1,50 @@
 """DP-SGD at the client (Abadi et al. 2016), and the batch clipping of Noor's thesis."""
 
+import logging
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer, SparseAdam
 from torch.utils.data import DataLoader
 
 from fl_lightning import (
-    Batching,
     Capability,
     Claim,
     Commit,
-    Constants,
     Contract,
-    Gaussian,
     Injected,
     PoissonLoader,
+    Records,
+    SettingError,
     Setup,
     Stage,
     StandInTrainer,
-    UserError,
+    Turn,
     flatten,
     setting,
     turn_of,
+    unseeded_globals,
 )
-from fl_lightning.callbacks.defenses.dp_sgd import sample_gradients
+from fl_lightning.callbacks.defenses.dp_sgd import layerwise, refusals
+from fl_lightning.callbacks.defenses.dp_sgd.clipping import Sums, add_clipped, add_to
+from fl_lightning.callbacks.defenses.dp_sgd.gradient_window import GradientWindow
+from fl_lightning.callbacks.defenses.dp_sgd.record_step import RecordStep
+from fl_lightning.callbacks.defenses.dp_sgd.sample_gradients import Plan, SampleGradients
+from fl_lightning.callbacks.defenses.dp_sgd.self_check import SelfCheck
+from fl_lightning.callbacks.defenses.dp_sgd.spending import Spending
 from fl_lightning.callbacks.defenses.gaussian import GaussianDefense
-from fl_lightning.callbacks.defenses.guarantees import refuse_batch_norm, warn_of_large_delta
+from fl_lightning.callbacks.defenses.guarantees import warn_of_large_delta
+
+log = logging.getLogger(__name__)
+
+CHECK_ATTEMPTS = 10
+"""The batches that the self-check may need to find records that it can compare."""
 
 
 def thesis_score(sigma: float, records: int, batch_size: int, rounds: int, delta: float) -> float:
@@ -40,12 +53,23 @@ def thesis_score(sigma: float, records: int, batch_size: int, rounds: int, delta
     return batch_size / records * math.sqrt(2 * steps * math.log(1 / delta)) / sigma
 
 
+@dataclass
+class _Step:
+    """What is carried from hook to hook within one optimizer step."""
+
+    window: GradientWindow
+    sums: Sums = field(default_factory=dict)
+    by_others: Sums = field(default_factory=dict)
+    """What other hooks have added to the gradients of this step's earlier batches."""
+    plan: Plan = field(default_factory=Plan)
+
+
 @dataclass(kw_only=True, eq=False)
 class DPSGD(GaussianDefense):
     """Clips and noises every gradient step, so that no single training record can be told from what a client sends.
 
-    Runs during local training. Its epsilon is for one record, against the server and everyone else. It does not hide
-    what a client's records have in common, such as a site's scanner or its mix of diagnoses.
+    Runs during local training. Its epsilon is for one record, or one patient, against the server and everyone else. It
+    does not hide what a client's records have in common, such as a site's scanner or its mix of diagnoses.
 
     `Federation` draws Poisson batches for it. Under a stock Trainer, wrap the loader in `DPSGD.poisson`; an ordinary
     loader trains too, and gets the larger epsilon that holds without sampling.
@@ -59,6 +83,13 @@ class DPSGD(GaussianDefense):
     key = "dp_sgd"
 
     clipping: Literal["sample", "batch"] = setting("sample", "Clip each example's gradient, or the batch's mean")
+    unit: Literal["record", "patient"] = setting("record", "Protect each record, or all of a patient's together")
+    check_gradients: bool = setting(True, "Refuse a loss that is not made of one term a record")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.unit == "patient" and self.clipping == "batch":
+            raise SettingError("unit=patient clips each patient's gradient, so it needs clipping=sample")
 
     @staticmethod
     def poisson(loader: DataLoader) -> PoissonLoader:
@@ -67,132 +98,193 @@ class DPSGD(GaussianDefense):
 
     @property
     def contract(self) -> Contract:
-        poisson = {Capability.POISSON_BATCHES} if self.clipping == "sample" else set()
+        batches = {Capability.POISSON_BATCHES} if self.clipping == "sample" else set()
+        batches |= {Capability.WHOLE_PATIENTS} if self.unit == "patient" else set()
         return Contract(
             Stage.LOCAL_TRAINING,
-            needs={Capability.GRADIENTS, Capability.NO_BUFFERS, *poisson},
+            needs={Capability.GRADIENTS, Capability.NO_BUFFERS, *batches},
             removes={Capability.GRADIENTS},
             keeps={Capability.ISOLATED_UPDATES},
         )
 
-    @property
-    def _sensitivity(self) -> int:
-        """One record can swing a batch's clipped mean from one side of the ball to the other."""
-        return 2 if self.clipping == "batch" else 1
-
     def on_federation_start(self, setup: Setup) -> None:
-        refuse_batch_norm(setup.architecture, self.key)
-        if setup.precision == "16-mixed":
-            raise UserError(f"{self.key} cannot run in fp16, which skips steps as the data dictates; use bf16-mixed")
-        self._batchings, first = setup.batchings, setup.batchings[0]
-        self._records = sum(batching.records for batching in setup.batchings)
-        warn_of_large_delta(self.delta, self._records, "record", self.key)
+        refusals.check_module(setup, self.key)
+        spending = self._spending = Spending.of(setup, unit=self.unit, clips_batches=self.clipping == "batch")
+        self._plan: Plan | None = None
+        self._stored_holdings: str | None = None
+        self._checks_left, self._warned_of_loss = CHECK_ATTEMPTS if self.check_gradients else 0, False
+        warn_of_large_delta(self.delta, spending.protected.units, self.unit, self.key)
+        poisson = setup.batchings[0].poisson
         claim = Claim(
             mechanism="DP-SGD" if self.clipping == "sample" else "batch-clipped DP-SGD",
-            unit="record",
-            neighbouring="add or remove" if first.poisson else "zero out" if self.clipping == "sample" else "replace",
+            unit=self.unit,
+            neighbouring="add or remove" if poisson else "zero out" if self.clipping == "sample" else "replace",
             against="server",
             delta=self.delta,
+            units=spending.protected.units,
         )
-        obstacle = None
-        if not first.poisson and first.uses_per_pass is None:
-            obstacle = (
-                "the loader may use a record any number of times; use a plain DataLoader, or DPSGD.poisson(loader)"
-            )
-        if senders := setup.removers(Capability.POST_PROCESSING):
-            obstacle = (
-                f"{senders[0]} uploads extra tensors, which may hold records without noise. If it computes them from"
-                " the trained weights alone, its contract can say so with keeps={Capability.POST_PROCESSING}"
-            )
+        self._open(setup, claim, refusals.obstacle(setup), spending.plans, patient_records=spending.patient_records)
 
-        def schedules(rounds: int) -> Iterator[tuple[float, int]]:
-            for batching, appearances in zip(
-                setup.batchings, setup.cohorts.appearances(setup.streams, rounds), strict=True
-            ):
-                rate, steps = _releases(batching, batching.steps, batching.passes)
-                if appearances:
-                    yield rate, math.ceil(steps * appearances)
-
-        self._open(setup, claim, obstacle, schedules, self._sensitivity)
+    def on_resume(self, setup: Setup) -> None:
+        super().on_resume(setup)
+        if self._stored_holdings is None and self._spending.has_repeats:
+            setup.ledger.void(self.key, "records repeat, and the rounds before the checkpoint counted each only once")
+        elif self._stored_holdings not in (None, self._spending.digest):
+            setup.ledger.pool()
 
     def announce(self) -> Mapping[str, float]:
         return {"gradient_clip": self.clip, "gradient_noise": self.sigma * self.clip}
 
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        if any(isinstance(optimizer, LBFGS) for optimizer in trainer.optimizers):
-            raise UserError(f"{self.key} cannot run with LBFGS, whose line search reads the loss without noise")
-        for config in trainer.lr_scheduler_configs:
-            if config.reduce_on_plateau and "val" not in str(config.monitor):
-                raise UserError(
-                    f"{self.key} cannot run with a scheduler that monitors '{config.monitor}', which has no noise;"
-                    " use a fixed schedule, or monitor a validation metric with 'val' in its name"
-                )
+        refusals.check_optimizer(trainer, pl_module, self.key)
 
     def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        turn = turn_of(trainer)
-        if "constants" not in turn.scratch:
-            # A buffer that takes one record in would change the gradients of all the others.
-            host = pl_module.host if isinstance(pl_module, Injected) else pl_module
-            turn.scratch["constants"] = Constants(host, with_buffers=True)
-        if self.clipping == "batch":
-            return
-        if self.key not in turn.scratch:
-            turn.scratch[self.key] = (
-                sample_gradients.SampleGradients(pl_module, trainer.precision_plugin.forward_context),
-                {},
-            )
-        gradients, sums = turn.scratch[self.key]
-        replaces_step = isinstance(trainer, StandInTrainer) and gradients.route == "layerwise"
+        """Sums the clipped gradients. The module's own pass follows, for what it logs."""
+        turn, step = turn_of(trainer), self._step(trainer, pl_module)
+        if trainer.accumulate_grad_batches == 1 or batch_idx % trainer.accumulate_grad_batches == 0:
+            step.sums, step.by_others = {}, {}
         if isinstance(trainer, StandInTrainer):
-            trainer.skip_backward, trainer.skip_step = True, replaces_step
-        if not turn.batch_is_empty:
-            gradients.add(sums, batch, batch_idx, self.clip, log_loss=replaces_step)
+            trainer.skip_backward = True
+        if batch_idx == 0:
+            step.window.guard.accept_modes()
+        if turn.batch_is_empty:
+            return
+        guard, autocast = step.window.guard, trainer.precision_plugin.forward_context
+        record_step = RecordStep(module=pl_module, guard=guard, autocast=autocast, batch_idx=batch_idx)
+        bookkeeping = guard.undo_and_tell()
+        # Dropout masks go by position: if their seed were known, one record's presence would redraw all the others'.
+        with unseeded_globals() if turn.streams.secure else nullcontext():
+            self._add_gradients(trainer, step, record_step)
+        bookkeeping.redo()
+
+    def on_after_backward(self, trainer: Any, pl_module: LightningModule) -> None:
+        """Puts the noisy gradient in the raw one's place, before any other hook sees it."""
+        step = self._step(trainer, pl_module)
+        if step.window.is_open:
+            return
+        step.window.open()
+        for parameter in pl_module.parameters():
+            earlier = step.by_others.get(parameter)
+            parameter.grad = torch.zeros_like(parameter) if earlier is None and parameter.requires_grad else earlier
+        if isinstance(trainer, StandInTrainer) or not trainer.fit_loop._should_accumulate():
+            self._add_noisy_gradient(trainer, pl_module, step)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        turn = turn_of(trainer)
-        turn.scratch["constants"].check()
-        record, size = turn.record(self), turn.batching.batch_size
-        trained = [parameter for parameter in pl_module.parameters() if parameter.requires_grad]
-        if self.clipping == "sample":
-            sums = turn.scratch[self.key][1]
-            if turn.planted:
-                sample_gradients.add_clipped(sums, turn.planted, self.clip)
-            gradient = _flat(trained, sums)
-            sums.clear()
-            if trainer.world_size > 1:
-                torch.distributed.all_reduce(gradient)
-        else:
-            means = {p: p.grad for p in trained if p.grad is not None and not turn.batch_is_empty}
-            gradient = _flat(trained, means) + _flat(trained, {p: rows.sum(0) / size for p, rows in turn.planted})
-            gradient *= sample_gradients.clip_factors(gradient.double().norm(), self.clip)
+        """A step that returned no loss had no backward pass, and is noised and counted all the same."""
+        self.on_after_backward(trainer, pl_module)
+        if isinstance(optimizer, SparseAdam):
+            for parameter in (p for p in pl_module.parameters() if p.grad is not None):
+                parameter.grad = parameter.grad.to_sparse(1)  # type: ignore[union-attr]
 
+    def on_train_batch_end(self, trainer: Any, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        if (step := turn_of(trainer).scratch.get(self.key)) is not None and step.window.is_open:
+            step.by_others = {p: p.grad.clone() for p in pl_module.parameters() if p.grad is not None}
+            step.window.close()
+        refusals.check_schedulers(trainer, self.key)
+
+    def _step(self, trainer: Any, pl_module: LightningModule) -> _Step:
+        turn = turn_of(trainer)
+        if self.key not in turn.scratch:
+            assert turn.guard is not None
+            turn.guard.watches_steps = True
+            window = GradientWindow(pl_module, turn.guard, self.key)
+            others = [other for other in trainer.callbacks if other is not self]
+            turn.cleanup.enter_context(window.watching(trainer.optimizers[0], others))
+            turn.scratch[self.key] = _Step(window)
+        return turn.scratch[self.key]
+
+    def _add_gradients(self, trainer: Any, step: _Step, record_step: RecordStep) -> None:
+        records, simulated = turn_of(trainer).batch_records, isinstance(trainer, StandInTrainer)
+        assert records is not None
+        if self.clipping == "batch":
+            gradients = SampleGradients(record_step, records, Plan())
+            gradients.add_unclipped(step.sums, 1 / trainer.accumulate_grad_batches)
+        else:
+            step.plan = self._checked_plan(record_step, records)
+            gradients = SampleGradients(record_step, records, step.plan)
+            gradients.add(step.sums, self.clip, log_loss=simulated)
+        if simulated:
+            # The layerwise pass has logged the loss. And the module's own would raise what lost a record.
+            trainer.skip_step = step.plan.route == "layerwise" or gradients.lost > 0
+        if gradients.lost and not self._warned_of_loss:
+            self._warned_of_loss = True
+            log.warning(
+                "%s: some records' gradients are not finite, and add nothing; lower the learning rate.", self.key
+            )
+
+    def _checked_plan(self, record_step: RecordStep, records: Records) -> Plan:
+        """The check is of the client's own module. One that the server has put layers in front of goes the same way."""
+        module = record_step.module
+        if self._plan is None or self._checks_left:
+            check = SelfCheck(
+                replace(record_step, module=module.host if isinstance(module, Injected) else module), records
+            )
+            self._plan = self._plan or check.plan()
+            # A network of known layers keeps its examples apart.
+            if self._checks_left and (self._plan.route == "layerwise" or check.loss_is_a_sum(self._plan, self.key)):
+                self._checks_left = 0
+            self._checks_left = max(self._checks_left - 1, 0)
+        if self._plan.route == "layerwise" and not layerwise.applies_to(module):
+            return Plan("vmap")
+        return self._plan
+
+    def _add_noisy_gradient(self, trainer: Any, pl_module: LightningModule, step: _Step) -> None:
+        turn, trained = turn_of(trainer), [parameter for parameter in pl_module.parameters() if parameter.requires_grad]
+        record = turn.record(self)
         record.update(steps=record.get("steps", 0) + 1, passes=turn.passes)
-        gradient += self._noise(gradient, turn.streams.private(f"{self.key} {record['steps']}", turn.client))
+
+        clipped = self._clipped_sum if self.clipping == "sample" else self._clipped_mean
+        gradient = clipped(trained, step, turn, trainer.world_size)
+        noise = turn.streams.private(f"dp_sgd {record['steps']}", turn.client).normal_like(gradient)
+        gradient += noise.mul_(self.sigma * self.clip)
         if trainer.world_size > 1:
             torch.distributed.broadcast(gradient, src=0)
         if self.clipping == "sample":
-            gradient /= size
-        for parameter, part in zip(trained, gradient.split([each.numel() for each in trained]), strict=True):
-            # Fused optimizers take a gradient's memory layout to be its parameter's.
-            parameter.grad = torch.empty_like(parameter).copy_(part.view(parameter.shape))
+            gradient /= turn.batching.expected_units
 
-    def _noise(self, like: Tensor, stream: Any) -> Tensor:
-        return stream.normal_like(like).mul_(self.sigma * self.clip)
+        for parameter, part in zip(trained, gradient.split([p.numel() for p in trained]), strict=True):
+            parameter.grad += part.view(parameter.shape)  # type: ignore[operator]
+        step.sums, step.by_others, step.window.holds_noisy_gradient = {}, {}, True
+
+    def _clipped_sum(self, trained: list[Any], step: _Step, turn: Turn, processes: int) -> Tensor:
+        if turn.planted and step.plan.route == "layerwise":
+            for parameter, gradient in layerwise.clipped_sum(layerwise.planted_terms(turn.planted), self.clip):
+                add_to(step.sums, parameter, gradient)
+        elif turn.planted:
+            add_clipped(step.sums, turn.planted, self.clip)
+        return _summed_over_processes(_flat(trained, step.sums), processes)
+
+    def _clipped_mean(self, trained: list[Any], step: _Step, turn: Turn, processes: int) -> Tensor:
+        mean = _summed_over_processes(_flat(trained, step.sums), processes) / processes
+        mean += _flat(trained, {p: rows.sum(0) / turn.batching.batch_size for p, rows in turn.planted})
+        clipped: Sums = {}
+        add_clipped(clipped, [(mean, mean[None])], self.clip)
+        return clipped[mean]
 
     def on_commit(self, commit: Commit) -> None:
-        for client, record in commit.notes.records.items():
-            rate, steps = _releases(self._batchings[client], record["steps"], record["passes"])
-            commit.ledger.spend(self.key, Gaussian(self.sigma / self._sensitivity, rate, int(steps)), client)
+        self._spending.record(commit, self.key, self.sigma)
         self._log(commit)
         if self.clipping == "batch" and self.sigma:
-            batch_size = self._batchings[0].batch_size
-            commit.log("paper_score", thesis_score(self.sigma, self._records, batch_size, commit.round, self.delta))
+            batchings = self._spending.batchings
+            records = sum(batching.records for batching in batchings)
+            score = thesis_score(self.sigma, records, batchings[0].batch_size, commit.round, self.delta)
+            commit.log("paper_score", score)
 
+    def state_dict(self) -> dict[str, Any]:
+        if not hasattr(self, "_spending"):
+            return super().state_dict()
+        return super().state_dict() | {"holdings": self._spending.digest}
 
-def _releases(batching: Batching, steps: int, passes: float) -> tuple[float, float]:
-    """The rate and number of the noisy releases that one record can enter."""
-    return (batching.rate, steps) if batching.poisson else (1.0, passes * (batching.uses_per_pass or 1))
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._stored_holdings = state_dict.get("holdings")
 
 
 def _flat(parameters: list[Any], gradients: Mapping[Any, Tensor]) -> Tensor:
-    return flatten(gradients[each] if each in gradients else torch.zeros_like(each) for each in parameters)
+    return flatten(gradients[p] if p in gradients else torch.zeros_like(p) for p in parameters)
+
+
+def _summed_over_processes(gradient: Tensor, processes: int) -> Tensor:
+    if processes > 1:
+        torch.distributed.all_reduce(gradient)
+    return gradient

@@ -4,20 +4,44 @@ A layer's gradient for one example follows from its input and the gradient at it
 and the large layers' per-example gradients are never built.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
 
-WeightedSum = Callable[[Tensor], Tensor]
-Term = tuple[Tensor, Tensor, WeightedSum]
-"""A parameter, each example's squared norm for it, and its gradient as a function of the examples' factors."""
+from fl_lightning import Injected
+from fl_lightning.callbacks.defenses.dp_sgd import clipping
+from fl_lightning.callbacks.defenses.dp_sgd.record_step import RecordStep
 
+
+class Term(NamedTuple):
+    """One parameter's gradient, taken apart by example."""
+
+    parameter: Tensor
+    squared_norms: Tensor
+    weighted_sum: Callable[[Tensor], Tensor]
+    """The gradient, as a function of the examples' factors."""
+    squared_bounds: Tensor
+    """What each squared norm would be if nothing cancelled. Rounding errors grow with this, and not with the norm."""
+
+
+MOST_CANCELLATION = 1e4
+"""Up to this ratio of squared bound to squared norm, float32's rounding adds less than 1e-4 of the clip."""
+LARGEST_BOUND = 1e30
 WITH_PARAMETERS = (nn.Linear, nn.Conv2d, nn.GroupNorm)
 WITHOUT_PARAMETERS = (nn.Sequential, nn.ModuleList, nn.ReLU, nn.MaxPool2d, nn.AdaptiveAvgPool2d, nn.Flatten)
+
+
+def applies_to(module: nn.Module) -> bool:
+    """Whether the module's step is the mean cross-entropy of a network of known layers, and of nothing else."""
+    host: Any = module.host if isinstance(module, Injected) else module
+    network = host.plain_network() if hasattr(host, "plain_network") else None
+    parts = [network, module.front] if isinstance(module, Injected) else [network]
+    return all(part is not None and is_known(part) for part in parts)
 
 
 def is_known(network: nn.Module) -> bool:
@@ -27,6 +51,8 @@ def is_known(network: nn.Module) -> bool:
 
 
 def _is_known(layer: Any) -> bool:
+    if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or "forward" in vars(layer):
+        return False
     if type(layer) is nn.Conv2d:
         return layer.groups == 1 and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
     if type(layer) is nn.Flatten:
@@ -35,6 +61,33 @@ def _is_known(layer: Any) -> bool:
         return True
     plain = type(layer) in WITHOUT_PARAMETERS or getattr(layer, "keeps_examples_apart", False)
     return plain and not getattr(layer, "inplace", False) and not list(layer.parameters(recurse=False))
+
+
+def terms_of_step(step: RecordStep, batch: Any, examples: int, *, log_loss: bool) -> list[Term]:
+    with nullcontext() if log_loss else step.muted(), torch.enable_grad():
+        return terms(step.module, lambda: step.loss(batch) * examples)  # type: ignore[operator]
+
+
+def planted_terms(planted: clipping.Rows) -> list[Term]:
+    """Synthetic records' gradients. One for a single row of weights is a linear layer's input, with a slope of 1."""
+    return [
+        _linear_term(parameter, rows.reshape(len(rows), parameter.numel(), 1), rows.new_ones(len(rows), 1, 1))
+        if parameter.ndim == 2 and len(parameter) == 1
+        else _built(parameter, rows.reshape(len(rows), parameter.numel()))
+        for parameter, rows in planted
+    ]
+
+
+def doubtful(found: Sequence[Term], clip: float) -> Tensor:
+    """The examples whose clipped gradient could be longer than the clip, by cancellation, overflow or NaN."""
+    squares = torch.stack([term.squared_norms for term in found]).sum(0)
+    bounds = torch.stack([term.squared_bounds for term in found]).sum(0)
+    return ~(bounds <= (MOST_CANCELLATION * squares.clamp(min=clip**2)).clamp(max=LARGEST_BOUND))
+
+
+def clipped_sum(found: Sequence[Term], clip: float) -> Iterator[tuple[Tensor, Tensor]]:
+    factors = clipping.clip_factors(torch.stack([term.squared_norms for term in found]).sum(0).sqrt(), clip)
+    return ((term.parameter, term.weighted_sum(factors.to(term.parameter.dtype))) for term in found)
 
 
 def terms(module: nn.Module, summed_loss: Callable[[], Tensor]) -> list[Term]:
@@ -68,8 +121,14 @@ def _over_positions(tensor: Tensor) -> Tensor:
 
 
 def _built(parameter: Tensor, gradients: Tensor) -> Term:
-    rows = gradients.reshape(len(gradients), -1)
-    return parameter, rows.norm(dim=1).double().square(), lambda factors: (factors @ rows).view(parameter.shape)
+    rows = gradients.reshape(len(gradients), parameter.numel())
+    squares = clipping.squared_norms(rows)
+    return Term(parameter, squares, lambda factors: (factors @ rows).view(parameter.shape), squares)
+
+
+def _linear_term(weight: Tensor, x: Tensor, g: Tensor) -> Term:
+    squares, bounds = _squared_norms(x, g)
+    return Term(weight, squares, lambda factors: torch.einsum("bot,bit->oi", g * factors[:, None, None], x), bounds)
 
 
 def _weight_term(layer: Any, x: Tensor, g: Tensor) -> Term:
@@ -77,23 +136,27 @@ def _weight_term(layer: Any, x: Tensor, g: Tensor) -> Term:
     if isinstance(layer, nn.GroupNorm):
         return _built(weight, _over_positions(F.group_norm(x, layer.num_groups, eps=layer.eps) * g))
     if isinstance(layer, nn.Linear):
-        # In float64: a malicious model can make the input huge and the output's gradient tiny.
-        squares = _squared_norms(x.double(), g.double())
-        return weight, squares, lambda factors: torch.einsum("bot,bit->oi", g * factors[:, None, None], x)
+        return _linear_term(weight, x, g)
     geometry = layer.stride, layer.padding, layer.dilation
     if 2 * g[0, 0].numel() ** 2 > weight.numel():
         shape = (examples * len(weight), *weight.shape[1:])
-        each = conv2d_weight(x.flatten(0, 1)[None], shape, g.flatten(0, 1)[None], *geometry, groups=examples)
-        return _built(weight, each.unflatten(0, (examples, -1)))
+        stacked = conv2d_weight(x.flatten(0, 1)[None], shape, g.flatten(0, 1)[None], *geometry, groups=examples)
+        return _built(weight, stacked.unflatten(0, (examples, -1)))
     patches = F.unfold(x, layer.kernel_size, layer.dilation, layer.padding, layer.stride)
-    squares = _squared_norms(patches, g.flatten(2))
-    return (
+    squares, bounds = _squared_norms(patches, g.flatten(2))
+    return Term(
         weight,
         squares,
         lambda factors: conv2d_weight(x, weight.shape, g * factors.view(-1, 1, 1, 1), *geometry),
+        bounds,
     )
 
 
-def _squared_norms(x: Tensor, g: Tensor) -> Tensor:
-    """|g x^T|^2 = <x^T x, g^T g> for each example's (channels, positions) matrices."""
-    return ((x.mT @ x).double() * (g.mT @ g).double()).sum((1, 2)).clamp(min=0)
+def _squared_norms(x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    """|g x^T|^2 = <x^T x, g^T g> for each example's (channels, positions) matrices, and its bound.
+
+    In float64: a malicious model can make the input huge and the output's gradient tiny.
+    """
+    x, g = x.double(), g.double()
+    products = (x.mT @ x) * (g.mT @ g)
+    return products.sum((1, 2)).clamp(min=0), products.diagonal(dim1=1, dim2=2).sqrt().sum(1).square()

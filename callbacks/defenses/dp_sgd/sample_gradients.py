@@ -1,137 +1,160 @@
-"""The sum of a batch's per-example gradients, each clipped, by the fastest route that is right for the module."""
+"""The sum of a batch's per-record gradients, each clipped, by the route that the self-check chose.
 
-import copy
+A record's gradient is that of `training_step` on a batch of that record alone, weight penalties included. So whatever
+the collate function, the transfer hooks or the step do across a batch, one record cannot move another's gradient.
+"""
+
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
-from lightning.pytorch import LightningModule
-from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
-from torchmetrics import Metric
+from torch import Tensor
 
-from fl_lightning import Injected, call_step, loss_of, select, size_of
+from fl_lightning import ArraySamples, Records, UserError, concatenate, form_of, leaves_of, with_leaves
 from fl_lightning.callbacks.defenses.dp_sgd import layerwise
+from fl_lightning.callbacks.defenses.dp_sgd.clipping import Rows, Sums, add_clipped, add_to
+from fl_lightning.callbacks.defenses.dp_sgd.record_step import RecordStep
 
 log = logging.getLogger(__name__)
 
 VALUES_PER_CHUNK = 2**26
-"""The most per-example gradient values that the vectorized route holds at once."""
+"""The most per-record gradient values that are held at once."""
+STEP_ERRORS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError, ArithmeticError, AttributeError)
 
-Sums = dict[Tensor, Tensor]
-
-
-def clip_factors(norms: Tensor, clip: float) -> Tensor:
-    """min(1, clip / norm): 1 for a gradient of zero, and NaN for one that is not a number."""
-    return clip / norms.clamp(min=clip)
+Route = Literal["layerwise", "vmap", "loop"]
 
 
-def add_clipped(sums: Sums, gradients: list[tuple[Any, Tensor]], clip: float) -> None:
-    """Adds gradients given as (parameter, one row an example), clipping each example over all the parameters."""
-    rows = [(parameter, each.reshape(len(each), parameter.numel())) for parameter, each in gradients]
-    factors = clip_factors(torch.stack([each.norm(dim=1) for _, each in rows]).norm(dim=0), clip)
-    for parameter, each in rows:
-        _add(sums, parameter, (factors.to(each) @ each).view(parameter.shape))
-
-
-def _add(sums: Sums, parameter: Tensor, gradient: Tensor) -> None:
-    sums[parameter] = sums[parameter] + gradient if parameter in sums else gradient
+@dataclass(frozen=True)
+class Plan:
+    route: Route = "loop"
+    """`layerwise` for networks of known layers, `vmap` for any step that torch can vectorize, and else `loop`."""
+    copies: int = 1
+    """2 where the step mishandles a batch of one, as `squeeze()` does, and gets each record twice."""
+    scale: float = 1.0
+    """Undoes those copies where the loss is a sum."""
 
 
 class SampleGradients:
-    """An example's gradient is that of `training_step` on a batch of that example alone, weight penalties included.
+    """One batch's clipped gradients."""
 
-    Routes: `layerwise` for the shipped networks, `vmap` for any step that torch can vectorize, and else `loop`.
-    """
+    def __init__(self, step: RecordStep, records: Records, plan: Plan) -> None:
+        self.step, self.records, self.plan, self.trained = step, records, plan, step.trained
+        self.lost = 0
+        """Records that add nothing, because the weights gave them a gradient that is not finite, or an error."""
 
-    def __init__(self, module: LightningModule, autocast: Callable[[], AbstractContextManager]) -> None:
-        self.module, self.autocast = module, autocast
-        host: Any = module.host if isinstance(module, Injected) else module
-        network = host.plain_network() if hasattr(host, "plain_network") else None
-        parts = [network, module.front] if isinstance(module, Injected) else [network]
-        if all(part is not None and layerwise.is_known(part) for part in parts):
-            self.route = "layerwise"
-        elif any(isinstance(each, Metric) and each.is_differentiable is not False for each in module.modules()):
-            self.route = "loop"
-        else:
-            self.route = "vmap"
-
-    def add(self, sums: Sums, batch: Any, index: int, clip: float, *, log_loss: bool = False) -> None:
-        if self.route == "layerwise" and log_loss:
-            self._layerwise(sums, batch, index, clip)
+    def add(self, sums: Sums, clip: float, *, log_loss: bool = False) -> None:
+        """`log_loss` lets the layerwise route's pass stand for the module's own."""
+        positions = list(range(len(self.records)))
+        if self.records.patients is not None:
+            self._add_patients(sums, self.records.patients, clip)
             return
-        with _without_side_effects(self.module), torch.enable_grad():
-            if self.route == "vmap":
-                try:
-                    own: Sums = {}
-                    self._vectorized(own, batch, index, clip)
-                except (RuntimeError, NotImplementedError) as error:
-                    log.debug("training_step cannot be vectorized, so examples are taken one by one: %s", error)
-                    self.route = "loop"
+        if self.plan.route == "layerwise":
+            positions = self._add_layerwise(sums, clip, log_loss)
+        for _, rows in self.rows(positions):
+            self.lost += add_clipped(sums, rows, clip)
+
+    def add_unclipped(self, sums: Sums, weight: float) -> None:
+        """The whole batch's gradient, for batch clipping."""
+        for parameter, gradient in self._looped(range(len(self.records))):
+            add_to(sums, parameter, gradient[0] * weight)
+            self.lost = self.lost or int(not gradient.isfinite().all())
+
+    def rows(self, positions: Sequence[int]) -> Iterator[tuple[list[int], Rows]]:
+        """These records' gradients, a chunk at a time."""
+        size = max(VALUES_PER_CHUNK // sum(parameter.numel() for parameter in self.trained), 1)
+        groups = self._by_form(positions) if self.plan.route == "vmap" else [dict.fromkeys(positions)]
+        for group in groups:
+            for chunk in (list(group)[start : start + size] for start in range(0, len(group), size)):
+                vectorizable = self.plan.route == "vmap" and len(chunk) > 1
+                if vectorizable and (rows := self.vectorized([group[position] for position in chunk])) is not None:
+                    yield chunk, rows
                 else:
-                    for parameter, gradient in own.items():
-                        _add(sums, parameter, gradient)
-                    return
-            (self._layerwise if self.route == "layerwise" else self._looped)(sums, batch, index, clip)
+                    yield from (([position], self._looped([position] * self.plan.copies)) for position in chunk)
 
-    def _loss(self, batch: Any, index: int) -> Tensor | None:
-        with self.autocast():
-            return loss_of(call_step(self.module.training_step, batch, index))
+    def vectorized(self, batches: Sequence[Any], randomness: str = "different") -> Rows | None:
+        """For one-record batches of one form. None where torch cannot vectorize the step."""
+        first = leaves_of(batches[0])
+        columns = [column for column in zip(*map(leaves_of, batches), strict=True) if isinstance(column[0], Tensor)]
 
-    def _layerwise(self, sums: Sums, batch: Any, index: int, clip: float) -> None:
-        terms = layerwise.terms(self.module, lambda: torch.mul(self._loss(batch, index), size_of(batch)))  # type: ignore[arg-type]
-        factors = clip_factors(torch.stack([squares for _, squares, _ in terms]).sum(0).sqrt(), clip)
-        for parameter, _, weighted_sum in terms:
-            _add(sums, parameter, weighted_sum(factors.to(parameter.dtype)))
+        def loss(values: list[Tensor], tensors: list[Tensor]) -> Any:
+            remaining = iter(tensors)
+            batch = with_leaves(batches[0], (next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in first))
+            with self.step.holding(values):
+                return self.step.loss(batch) * self.plan.scale  # type: ignore[operator]
 
-    def _vectorized(self, sums: Sums, batch: Any, index: int, clip: float) -> None:
-        (leaves, structure), size = tree_flatten(batch), size_of(batch)
-        if not all(isinstance(leaf, Tensor) and leaf.shape[:1] == (size,) for leaf in leaves):
-            raise NotImplementedError("the batch holds more than tensors with one row an example")
-        step = _Step(self.module, lambda one: self._loss(one, index))
-        trained = {name: parameter for name, parameter in step.named_parameters() if parameter.requires_grad}
-        values = {name: parameter.detach() for name, parameter in trained.items()}
+        each_record = torch.func.vmap(torch.func.grad_and_value(loss), in_dims=(None, 0), randomness=randomness)
+        try:
+            with self.step.muted(), torch.enable_grad():
+                stacked = [torch.stack(column).detach() for column in columns]
+                gradients, losses = each_record([parameter.detach() for parameter in self.trained], stacked)
+        except STEP_ERRORS as error:
+            log.debug("training_step cannot be vectorized, so records are taken one by one: %s", error)
+            return None
+        finally:
+            self.step.guard.undo()
+        # The step reached a parameter by a way of its own, such as a plain list, and that part would be missing.
+        return None if losses.requires_grad else list(zip(self.trained, gradients, strict=True))
 
-        def loss(values: dict[str, Tensor], example: list[Tensor]) -> Tensor:
-            one = tree_unflatten([leaf.unsqueeze(0) for leaf in example], structure)
-            return torch.func.functional_call(step, values, (one,))
+    def alone(self, position: int) -> Any:
+        return self.records.batch([position] * self.plan.copies)
 
-        each_gradient = torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0), randomness="different")
-        chunk = max(VALUES_PER_CHUNK // sum(value.numel() for value in values.values()), 1)
-        for start in range(0, size, chunk):
-            gradients = each_gradient(values, [leaf[start : start + chunk] for leaf in leaves])
-            add_clipped(sums, [(trained[name], each) for name, each in gradients.items()], clip)
+    def _by_form(self, positions: Sequence[int]) -> list[dict[int, Any]]:
+        groups: dict[Any, dict[int, Any]] = defaultdict(dict)
+        for position in positions:
+            batch = self.alone(position)
+            groups[form_of(batch)][position] = batch
+            if self.records.runs_module:
+                self.step.guard.undo()
+        return list(groups.values())
 
-    def _looped(self, sums: Sums, batch: Any, index: int, clip: float) -> None:
-        trained = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
-        for position in torch.arange(size_of(batch)).split(1):
-            if (loss := self._loss(select(batch, position), index)) is not None:
-                gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
-                add_clipped(sums, [(p, g[None]) for p, g in zip(trained, gradients, strict=True)], clip)
+    def _looped(self, positions: Sequence[int]) -> Rows:
+        try:
+            gradients = self.step.gradients(lambda: self.records.batch(positions))
+        except UserError:
+            raise
+        except STEP_ERRORS:
+            # A server could choose weights that raise an error for one record alone. A true fault raises again here.
+            with self.step.at_random_weights():
+                gradients = [
+                    gradient * torch.nan for gradient in self.step.gradients(lambda: self.records.batch(positions))
+                ]
+        return [(p, gradient[None] * self.plan.scale) for p, gradient in zip(self.trained, gradients, strict=True)]
 
+    def _add_patients(self, sums: Sums, patients: Tensor, clip: float) -> None:
+        """Averages each patient's gradients, and clips that."""
+        _, owners, counts = patients.unique(return_inverse=True, return_counts=True)
+        size = max(VALUES_PER_CHUNK // sum(parameter.numel() for parameter in self.trained), 1)
+        for first in range(0, len(counts), size):
+            means = [p.new_zeros(len(counts[first : first + size]), *p.shape) for p in self.trained]
+            for chunk, rows in self.rows(torch.where((owners >= first) & (owners < first + size))[0].tolist()):
+                for mean, (_, gradients) in zip(means, rows, strict=True):
+                    shares = (1 / counts[owners[chunk]]).to(mean).view(-1, *[1] * (mean.ndim - 1))
+                    mean.index_add_(0, (owners[chunk] - first).to(mean.device), gradients * shares)
+            self.lost += add_clipped(sums, list(zip(self.trained, means, strict=True)), clip)
 
-class _Step(nn.Module):
-    def __init__(self, module: nn.Module, loss: Callable[[Any], Tensor | None]) -> None:
-        super().__init__()
-        self.module, self.forward = module, loss
+    def _add_layerwise(self, sums: Sums, clip: float, log_loss: bool) -> list[int]:
+        """Returns the records whose norms this route cannot vouch for, and has left out."""
+        positions, left_out = list(range(len(self.records))), []
+        while positions and (batch := self._side_by_side(positions)) is not None:
+            terms = layerwise.terms_of_step(self.step, batch, len(positions), log_loss=log_loss and not left_out)
+            doubtful = layerwise.doubtful(terms, clip).tolist()
+            if not any(doubtful):
+                for parameter, gradient in layerwise.clipped_sum(terms, clip):
+                    add_to(sums, parameter, gradient)
+                return left_out
+            left_out += [position for position, doubt in zip(positions, doubtful, strict=True) if doubt]
+            positions = [position for position, doubt in zip(positions, doubtful, strict=True) if not doubt]
+        return left_out + positions
 
-
-@contextmanager
-def _without_side_effects(module: nn.Module) -> Iterator[None]:
-    """Undoes what a step logs, counts or keeps: the module's own pass over the batch does all that once."""
-    saved = {each: dict(vars(each)) for each in module.modules() if isinstance(each, LightningModule | Metric)}
-    for each, attributes in saved.items():
-        public = {name: value for name, value in attributes.items() if not name.startswith("_")}
-        vars(each).update({name: copy.copy(value) for name, value in public.items() if type(value) in (list, dict)})
-        if isinstance(each, LightningModule):
-            vars(each)["log"] = lambda *_, **__: None
-        elif each.is_differentiable is False:
-            vars(each).update(dict.fromkeys(("forward", "update"), lambda *_, **__: torch.zeros(())))
-    try:
-        yield
-    finally:
-        for each, attributes in saved.items():
-            vars(each).clear()
-            vars(each).update(attributes)
+    def _side_by_side(self, positions: list[int]) -> Any:
+        """One batch with a row for each record, or None if they differ in form."""
+        if isinstance(self.records.samples, ArraySamples):
+            return self.records.batch(positions)
+        batches = [self.alone(position) for position in positions]
+        tensors = [[leaf for leaf in leaves_of(batch) if isinstance(leaf, Tensor)] for batch in batches]
+        shapes = {tuple(tensor.shape for tensor in own) for own in tensors}
+        in_rows = len(shapes) == 1 and all(shape[:1] == (1,) for shape in shapes.pop())
+        return concatenate(batches) if in_rows else None

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from fl_lightning.engine.api.contract import Contract
@@ -16,6 +16,7 @@ from fl_lightning.engine.api.scoring import Scoring
 from fl_lightning.engine.api.setup import Setup
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.api.views import Commit, Delivery, Probe, Server, Tap, Turn
+from fl_lightning.engine.lightning_classes import EitherCallback
 from fl_lightning.errors import UserError, unknown
 from fl_lightning.privacy.budget import Budget
 from fl_lightning.settings import Settings
@@ -31,7 +32,7 @@ ADVERSARY_BY_HOOK = {
 """Who an attack that does not say so is taken for: the first of these whose hook it has."""
 
 
-class FederatedCallback(Settings, Callback):
+class FederatedCallback(Settings, EitherCallback):
     """A defence, an attack or an algorithm, for `Federation` or a stock `Trainer`.
 
     Subclasses are `@dataclass(kw_only=True, eq=False)`, declare a `contract`, and override the hooks that they

@@ -40,6 +40,7 @@ class Capability(Enum):
     EQUAL_WEIGHTS = "clients that count equally"
     NO_BUFFERS = "a message without buffers"
     POISSON_BATCHES = "local batches drawn by Poisson sampling"
+    WHOLE_PATIENTS = "Poisson batches that hold all of a patient's records or none"
     SEVERAL_CLIENTS = "a federation of several clients"
     AVERAGING = "a server that takes the mean of the updates"
     POST_PROCESSING = "uploads that depend on a client's records through its trained weights alone"

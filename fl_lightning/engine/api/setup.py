@@ -13,6 +13,7 @@ from fl_lightning.engine.api.layout import FlatModel, Layout
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.api.views import Keyed
 from fl_lightning.engine.data.federated import MIN_PUBLIC
+from fl_lightning.engine.data.records import Holdings, holdings_of
 from fl_lightning.engine.data.samples import Samples
 from fl_lightning.engine.data.sampling import Batching, Cohorts
 from fl_lightning.engine.evaluation import Evaluator
@@ -47,6 +48,7 @@ class Setup:
     _evaluator: Evaluator
     _removers: Mapping[Capability, Sequence[str]]
     _public: Callable[[], Samples | None]
+    _clients: Sequence[Samples] = ()
 
     @property
     def layout(self) -> Layout:
@@ -82,6 +84,10 @@ class Setup:
                 f" data are too small to give one: add held-out data ({MIN_PUBLIC + 50} examples are enough)"
             )
         return samples
+
+    def holdings(self, unit: str) -> Holdings | None:
+        """Which clients hold the same `record` or `patient`, and how often. None where patients are not known."""
+        return holdings_of(self._clients, self.batchings, unit)
 
     def loss(self, weights: Tensor, samples: Samples) -> float:
         """The mean loss of the model with these weights."""

@@ -3,15 +3,23 @@
 import hashlib
 import os
 import random
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
 
 class Stream:
-    """A repeatable source of random tensors."""
+    """A repeatable source of random tensors.
+
+    Args:
+        seed: Of any size.
+    """
 
     def __init__(self, seed: int) -> None:
         # torch's CPU generator keeps 32 bits of a seed: too few to keep a long run's streams apart.
@@ -22,6 +30,7 @@ class Stream:
         return torch.from_numpy(self.numpy.random(count))
 
     def normal_like(self, like: Tensor) -> Tensor:
+        """Standard normal values of a tensor's shape, dtype and device."""
         if like.is_cuda:
             generator = torch.Generator(like.device).manual_seed(int(self.numpy.integers(2**63)))
             return torch.randn(like.shape, generator=generator, device=like.device, dtype=like.dtype)
@@ -30,6 +39,7 @@ class Stream:
         return torch.from_numpy(self.numpy.standard_normal(tuple(like.shape), dtype=np.float32)).to(like)
 
     def permutation(self, count: int) -> Tensor:
+        """The numbers below `count` in a random order."""
         return torch.from_numpy(self.numpy.permutation(count))
 
 
@@ -53,7 +63,14 @@ class SystemStream(Stream):
 
 @dataclass(frozen=True)
 class Streams:
-    """The streams of one round. A replay has a `key` of its own, and so fresh noise."""
+    """The random streams of one round.
+
+    Args:
+        seed: The run's seed.
+        round: The round's number; 0 before training.
+        key: A replay has one of its own, and so fresh noise.
+        secure: Whether the private streams come from the operating system.
+    """
 
     seed: int
     round: int = 0
@@ -70,13 +87,29 @@ class Streams:
 
     def seed_globals(self, purpose: str, client: int | None = None, device: torch.device | None = None) -> None:
         """Seeds the generators that users' code draws from: initialization, dropout, augmentation."""
-        seed = self._seed(purpose, client) % 2**32
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        if device is not None and device.type != "cpu":
-            torch.get_device_module(device).manual_seed(seed)
+        _seed_globals(self._seed(purpose, client) % 2**32, device)
+
+    def seed_private_globals(self, purpose: str, client: int | None = None, device: torch.device | None = None) -> None:
+        """As `seed_globals`, for code that a guarantee rests on. With `secure`, the operating system gives the seed."""
+        _seed_globals(secrets.randbits(32) if self.secure else self._seed(purpose, client) % 2**32, device)
 
     def _seed(self, *parts: object) -> int:
         text = repr((self.seed, self.round, *parts))
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=16).digest())
+
+
+@contextmanager
+def unseeded_globals() -> Iterator[None]:
+    """Inside, the global generators follow no seed that anyone knows. Afterwards they are as they were."""
+    on_gpu = torch.cuda.is_initialized()
+    with isolate_rng(include_cuda=on_gpu):
+        _seed_globals(secrets.randbits(32), torch.device("cuda") if on_gpu else None)
+        yield
+
+
+def _seed_globals(seed: int, device: torch.device | None) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)

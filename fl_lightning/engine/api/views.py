@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -12,8 +13,10 @@ from fl_lightning._moved import renamed_fields
 from fl_lightning.engine.api.layout import Layout
 from fl_lightning.engine.api.messages import MeanUpdate, Message
 from fl_lightning.engine.api.streams import Streams
+from fl_lightning.engine.data.records import Records
 from fl_lightning.engine.data.samples import Samples
 from fl_lightning.engine.data.sampling import Batching
+from fl_lightning.engine.local.guard import ModuleGuard
 from fl_lightning.privacy.ledger import Ledger
 
 
@@ -108,6 +111,9 @@ class Turn:
         epochs: The positions in each batch of each epoch.
         passes: The epochs begun so far.
         batch_is_empty: The current Poisson draw is empty, and the batch holds a placeholder that must not count.
+        batch_records: The current batch's records, where a callback needs Capability.GRADIENTS.
+        guard: Under a privacy guarantee, what undoes the module's changes outside the noisy step.
+        cleanup: Is closed when local training ends, also by an error.
         logged: The means of what the module logged in its last epoch.
         extras: The extra tensors to upload. Set them by `on_local_end`, as `extra_shapes` declared them.
         planted: Gradients of synthetic records in the current step, one a row, that count like those of real ones.
@@ -124,6 +130,9 @@ class Turn:
     epochs: list[list[Tensor]] = field(default_factory=list)
     passes: int = 0
     batch_is_empty: bool = False
+    batch_records: Records | None = None
+    guard: ModuleGuard | None = None
+    cleanup: ExitStack = field(default_factory=ExitStack)
     logged: dict[str, float] = field(default_factory=dict)
     extras: dict[str, Tensor] = field(default_factory=dict)
     records: dict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,23 +20,30 @@ from fl_lightning.engine.api.setup import Setup
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.api.views import Server, Turn
 from fl_lightning.engine.bridge.checks import check_trainer
-from fl_lightning.engine.bridge.data import BatchSamples, batching_of, held_out
-from fl_lightning.engine.data.batches import size_of
+from fl_lightning.engine.bridge.data import BatchSamples, batching_of, held_out, known_samples, transferred
+from fl_lightning.engine.bridge.poisson_loader import PoissonLoader
+from fl_lightning.engine.bridge.record_loader import RecordLoader
+from fl_lightning.engine.data.batch_parts import parts_of_data
+from fl_lightning.engine.data.batches import BatchParts, size_of
 from fl_lightning.engine.data.federated import FederatedData
+from fl_lightning.engine.data.records import Records
 from fl_lightning.engine.data.sampling import Batching, Cohorts
 from fl_lightning.engine.evaluation import Evaluator
-from fl_lightning.engine.local.guard import Constants
+from fl_lightning.engine.local.guard import ModuleGuard
 from fl_lightning.engine.local.sequential import SequentialTrainer
+from fl_lightning.engine.local.stand_in import has_transfer_hooks
 from fl_lightning.engine.options import LocalWork
 from fl_lightning.engine.processes import Processes, on_cpu
 from fl_lightning.engine.round.clients import Clients
 from fl_lightning.engine.round.commit import GroundTruth, play_round
 from fl_lightning.engine.round.composition import Composition
+from fl_lightning.engine.round.guarantees import check_claims, has_claims
 from fl_lightning.engine.round.runner import RoundRunner
 from fl_lightning.errors import UserError
 from fl_lightning.privacy.ledger import Ledger
 
 CHANGING_HOOKS = ("on_upload", "on_decode", "on_receive", "on_mix", "on_aggregate", "on_release")
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 REPLAYED_EXAMPLES = 256
 """Attacks work on a round's first batches, up to about this many examples."""
 
@@ -52,6 +60,7 @@ class TrainerClient:
         every_n_steps: int | None,
         protocol: str,
         streams: Streams,
+        batch_parts: BatchParts,
     ) -> None:
         self.callbacks, self.module, self.ranks = Composition(callbacks), module, Processes(trainer)
         self.every_n_steps = every_n_steps
@@ -60,16 +69,17 @@ class TrainerClient:
         self.live = FlatModel(module, with_buffers=not self.withholds_buffers)
         self.attacked = any(callback.contract.attack for callback in self.callbacks)
         self.writes_back = any(not c.contract.attack for hook in CHANGING_HOOKS for c in self.callbacks.having(hook))
-        self.constants = Constants(module) if self.withholds_buffers and self.writes_back else None
         # Attacks load other weights and train, so they get a copy. Their examples have passed the transfer hooks.
         spare = copy.deepcopy(module) if self.attacked else module
         if self.attacked:
-            vars(spare).update(on_before_batch_transfer=_unchanged, on_after_batch_transfer=_unchanged)
+            vars(spare).update(dict.fromkeys(TRANSFER_HOOKS, _unchanged))
         model = FlatModel(spare, with_buffers=not self.withholds_buffers)
         self.evaluator = Evaluator(model, spare, trainer.precision_plugin.forward_context)
-        public, test = held_out(trainer, module) if self.attacked else (None, None)
+        samples, batching = known_samples(trainer.train_dataloader), self._batching(trainer)
+        self.batch_parts = parts_of_data(batch_parts, module, samples if self.attacked else None)
+        with self.batch_parts.applied():
+            public, test = held_out(trainer, module) if self.attacked else (None, None)
         self.data = FederatedData(clients=[BatchSamples.of([])], test=test, public=public)
-        batching = batching_of(trainer, every_n_steps)
         self.setup = Setup(
             rounds=_planned_rounds(trainer, batching),
             protocol=protocol,
@@ -83,45 +93,78 @@ class TrainerClient:
             _evaluator=self.evaluator,
             _removers=self.callbacks.removers_table(),
             _public=lambda: public,
+            _clients=[] if samples is None else [samples],
         )
-        local = SequentialTrainer(model, spare, trainer.precision_plugin)
+        with self.batch_parts.applied():
+            for callback in self.callbacks:
+                callback.on_federation_start(self.setup)
+        dataset = getattr(trainer.train_dataloader, "dataset", None)
+        check_claims(self.setup, self.callbacks, getattr(dataset, "decided_by_training", None))
+        guarded = self.withholds_buffers or has_claims(self.setup, self.callbacks)
+        self.guard = ModuleGuard(module) if guarded else None
+        self.evaluator.guard = ModuleGuard(spare) if guarded and self.attacked else None
+        self._holdings = self.setup.holdings("record") if self.callbacks.needs(Capability.GRADIENTS) else None
+        self._loader = trainer.train_dataloader
+        local = SequentialTrainer(model, spare, trainer.precision_plugin, self.evaluator.guard)
         shared: dict[str, Any] = {"setup": self.setup, "callbacks": self.callbacks, "processes": Processes()}
         self.clients = Clients(**shared, data=self.data.clients, trainer=local)
         self.runner = RoundRunner(**shared, clients=self.clients)
         self.examples: list[Any] = []
-        for callback in self.callbacks:
-            callback.on_federation_start(self.setup)
+
+    def _batching(self, trainer: Trainer) -> Batching:
+        batching = batching_of(trainer, self.every_n_steps, by_patient=self.callbacks.needs(Capability.WHOLE_PATIENTS))
+        shows_records = isinstance(trainer.train_dataloader, RecordLoader | PoissonLoader)
+        return batching if shows_records else replace(batching, uses_per_pass=None)
 
     def begin(self, number: int, weights: Any = None) -> Turn:
+        self.check_module(in_round=False)
         weights = self.live.read() if weights is None else weights.to(self.live.device)
         turn = self.clients.deliver(0, self.runner.open(number, weights, [0]))
         if turn.delivery.injected_module is not None or turn.delivery.weights is not weights:
             raise UserError("a callback cannot alter the model that a stock Trainer trains; attack on a replay instead")
-        self.examples = []
+        self.examples, turn.guard = [], self.guard
         return turn
 
     def check_loader(self, trainer: Trainer) -> None:
         """The Trainer may load new data at an epoch's start, and the accounting was made for the old."""
-        if (
-            self.callbacks.needs(Capability.GRADIENTS)
-            and batching_of(trainer, self.every_n_steps) != self.setup.batchings[0]
-        ):
+        if self._holdings is None or trainer.train_dataloader is self._loader:
+            return
+        self._loader, samples = trainer.train_dataloader, known_samples(trainer.train_dataloader)
+        reloaded = replace(self.setup, _clients=[] if samples is None else [samples])
+        same_holdings = all(reloaded.holdings(unit) == self.setup.holdings(unit) for unit in ("record", "patient"))
+        if self._batching(trainer) != self.setup.batchings[0] or not same_holdings:
             raise UserError("the training loader changed its size or sampling, so DP-SGD's accounting no longer holds")
 
-    def observe(self, batch: Any) -> None:
-        if self.attacked and sum(map(size_of, self.examples)) * self.ranks.count < REPLAYED_EXAMPLES:
-            self.examples.append(on_cpu(batch))
+    def check_module(self, *, in_round: bool) -> None:
+        """Within a round, noise for the whole client is still to cover whatever happens to the trained weights."""
+        if self.guard is not None:
+            self.guard.check_parameters(trained_too=self.guard.watches_steps or not in_round)
+
+    def observe(self, trainer: Trainer, turn: Turn, batch: Any) -> None:
+        """Shows DP-SGD the batch's records, and keeps the round's first batches for the attacks."""
+        loader = trainer.train_dataloader
+        if isinstance(loader, RecordLoader | PoissonLoader):
+            drawn, prepare = loader.drawn.popleft(), partial(transferred, self.module)
+            turn.batch_is_empty = drawn.empty
+            turn.batch_records = Records(drawn.samples, prepare, drawn.patients, has_transfer_hooks(self.module))
+        elif self.callbacks.needs(Capability.GRADIENTS):
+            turn.batch_records = Records(BatchSamples.of([batch]), _unchanged)
+        if self.attacked and not turn.batch_is_empty:
+            with self.batch_parts.applied():
+                if sum(map(size_of, self.examples)) * self.ranks.count < REPLAYED_EXAMPLES:
+                    self.examples.append(on_cpu(batch))
 
     def end(self, turn: Turn, earlier: Metrics) -> RoundReport:
         if self.writes_back and FlatModel(self.module).layout.parameters != self.live.layout.parameters:
             raise UserError("parameters were frozen or unfrozen during training, and would bypass the defences")
-        if self.constants is not None:
-            self.constants.check()
+        turn.cleanup.close()
+        self.check_module(in_round=True)
         self._turn = turn
         turn.trained = self._trained = self.live.read()
         batches = [batch for part in self.ranks.gather(self.examples) for batch in part] if self.attacked else []
-        self._seen = BatchSamples.of(batches) if batches and self.ranks.rank == 0 else None
-        _, report = play_round(self.runner, self, turn.delivery.server, earlier)
+        with self.batch_parts.applied():
+            self._seen = BatchSamples.of(batches) if batches and self.ranks.rank == 0 else None
+            _, report = play_round(self.runner, self, turn.delivery.server, earlier)
         report.metrics = self.ranks.from_first(report.metrics)
         return report
 
@@ -135,7 +178,10 @@ class TrainerClient:
             weights = self.live.layout.repair((server.weights + torch.cat([mean.values, mean.buffers])).to(weights))
         if self.writes_back or self.withholds_buffers:
             weights = self.ranks.from_first(weights.cpu()).to(weights)
-            self.live.load(weights, reset_other_buffers=self.withholds_buffers)
+            self.live.load(weights, reset_other_buffers=False)
+        if self.guard is not None:
+            self.guard.accept_weights()
+            self.guard.undo_buffers()
         return weights
 
     def replayer(self) -> RoundRunner | None:
@@ -157,7 +203,7 @@ class TrainerClient:
         return GroundTruth(data=data, evaluator=self.evaluator, evaluating=True, last=last)
 
 
-def _unchanged(batch: Any, dataloader_idx: int) -> Any:
+def _unchanged(batch: Any, *_: Any) -> Any:
     return batch
 
 

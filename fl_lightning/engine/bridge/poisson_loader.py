@@ -1,16 +1,25 @@
 """Poisson batches for a stock Trainer."""
 
+import logging
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any, cast
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.utils.data import DataLoader
 
-from fl_lightning.engine.api.streams import Stream, SystemStream
+from fl_lightning.engine.api.streams import Stream, SystemStream, unseeded_globals
+from fl_lightning.engine.bridge.record_loader import LOOK_AHEAD, Drawn, KeepRecords
 from fl_lightning.engine.data.loaders import samples_of
+from fl_lightning.engine.data.samples import DatasetSamples
 from fl_lightning.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 class PoissonLoader:
@@ -18,15 +27,24 @@ class PoissonLoader:
 
     Under DDP each process draws from its own part of the records, at the rate that keeps its mean batch size. It is
     no `DataLoader`, so Lightning leaves its sampling alone.
+
+    Args:
+        loader: Gives the records, the mean batch size, the collate function and the workers.
     """
 
     def __init__(self, loader: DataLoader) -> None:
         if not isinstance(loader, DataLoader) or loader.batch_size is None:
             raise UserError("Poisson batches need a DataLoader with a batch_size")
-        self.loader, self.samples, self.dataset = loader, samples_of(loader), loader.dataset
+        samples = cast(DatasetSamples, samples_of(loader))
+        self.loader = self.wrapped_loader = loader
+        self.samples, self.dataset = replace(samples, indices=samples.indices.unique()), loader.dataset
+        if samples.habits.weights is not None or len(self.samples) < len(samples):
+            log.warning("Poisson batches draw every record alike, so the sampler's weights or repeats are not used.")
         self.stream: Callable[[], Stream] = SystemStream
-        self.empty: deque[bool] = deque()
-        """For each batch handed out and not yet used, whether it is a placeholder for an empty draw."""
+        self.patients: Tensor | None = None
+        """Each record's patient, numbered from 0, where whole patients are to be drawn."""
+        self.drawn: deque[Drawn] = deque(maxlen=LOOK_AHEAD)
+        """The records of each batch that was handed out and not yet used."""
 
     @property
     def batch_size(self) -> int:
@@ -37,22 +55,37 @@ class PoissonLoader:
         return math.ceil(len(self.samples) / self.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
-        (rank, count), stream, rate = _world(), self.stream(), self.batch_size / len(self.samples)
-        mine = self.samples.indices[rank::count]
-        draws = [mine[stream.uniform(len(mine)) < rate].tolist() for _ in range(len(self))]
+        stream = self.stream()
+        draws = [self._draw(stream) for _ in range(len(self))]
+        # Augmentation that followed a known seed would be redrawn for every record by one record's presence.
+        secretly = unseeded_globals if isinstance(stream, SystemStream) else nullcontext
+        with secretly():
+            batches = iter(self._loader_of(draws))
+        self.drawn.clear()
+        for positions in draws:
+            with secretly():
+                batch, items = next(batches)
+            patients = None if self.patients is None else self.patients[positions]
+            self.drawn.append(Drawn(items.samples(self.loader.collate_fn), not len(positions), patients))
+            yield batch
+
+    def _draw(self, stream: Stream) -> Tensor:
+        (rank, count), rate = _world(), self.batch_size / len(self.samples)
+        units = torch.arange(len(self.samples)) if self.patients is None else self.patients
+        mine = torch.arange(int(units.max()) + 1)[rank::count]
+        return torch.where(torch.isin(units, mine[stream.uniform(len(mine)) < rate]))[0]
+
+    def _loader_of(self, draws: list[Tensor]) -> DataLoader:
         # Most training steps fail on an empty batch, and every process must take every step.
-        batches = DataLoader(
+        indices = self.samples.indices
+        return DataLoader(
             self.dataset,
-            batch_sampler=[draw or self.samples.indices[:1].tolist() for draw in draws],
-            collate_fn=self.loader.collate_fn,
+            batch_sampler=[indices[positions].tolist() or indices[:1].tolist() for positions in draws],
+            collate_fn=KeepRecords(self.loader.collate_fn),
             num_workers=self.loader.num_workers,
             pin_memory=self.loader.pin_memory,
             worker_init_fn=self.loader.worker_init_fn,
         )
-        self.empty.clear()
-        for draw, batch in zip(draws, batches, strict=True):
-            self.empty.append(not draw)
-            yield batch
 
 
 def _world() -> tuple[int, int]:

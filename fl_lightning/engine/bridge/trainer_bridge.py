@@ -1,21 +1,27 @@
 """Runs federated callbacks under a stock Lightning `Trainer`."""
 
+import copy
 import math
 import secrets
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from fl_lightning.engine.api.callback import FederatedCallback
+from fl_lightning.engine.api.contract import Capability
 from fl_lightning.engine.api.reporting import Metrics, Outcome
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.api.views import Turn
+from fl_lightning.engine.bridge.checks import averages_weights, check_monitored
 from fl_lightning.engine.bridge.client import TrainerClient
 from fl_lightning.engine.bridge.loggers import log_report
 from fl_lightning.engine.bridge.poisson_loader import PoissonLoader
+from fl_lightning.engine.bridge.record_loader import hide_records, show_records
+from fl_lightning.engine.data.batches import BatchParts
+from fl_lightning.engine.lightning_classes import EitherCallback
 from fl_lightning.engine.processes import Processes
 from fl_lightning.engine.round.outcome import outcome_of
 from fl_lightning.errors import UserError
@@ -27,7 +33,7 @@ SEEDS_APART = 2**32
 
 
 @dataclass(kw_only=True, eq=False)
-class TrainerBridge(Settings, Callback):
+class TrainerBridge(Settings, EitherCallback):
     """Makes a Trainer a federation of one client, whose round is an epoch. All its DDP processes are that client.
 
     The first federated callback adds one by itself. Add your own to change its settings.
@@ -40,6 +46,8 @@ class TrainerBridge(Settings, Callback):
     protocol: Literal["flip", "flop"] = setting("flip", "flip sends the increment, flop the whole model")
     seed: int | None = setting(None, "Seeds DP noise, for experiments; null: the operating system's noise")
     upload_private_images: bool = setting(False, "Let your images and their reconstructions go to an online W&B run")
+    batch_inputs: list[int | str] | None = setting(None, "Positions or names of the inputs in a batch; null: guess")
+    batch_labels: int | str | None = setting(None, "Position or name of the labels in a batch; null: guess")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,9 +60,17 @@ class TrainerBridge(Settings, Callback):
 
     @classmethod
     def attach(cls, trainer: Any) -> "TrainerBridge":
-        """The Trainer's bridge, made if need be. It goes first, so that a round ends before a checkpoint is taken."""
-        bridge = next((each for each in trainer.callbacks if isinstance(each, cls)), None) or cls()
-        trainer.callbacks = [bridge, *(each for each in trainer.callbacks if each is not bridge)]
+        """The Trainer's bridge, made if need be.
+
+        It goes first, so that a round ends before a checkpoint is taken. The owner of the gradients follows, so that
+        the other callbacks see only noisy ones.
+        """
+        bridge = next((callback for callback in trainer.callbacks if isinstance(callback, cls)), None) or cls()
+        owners = [callback for callback in trainer.callbacks if _owns_gradients(callback)]
+        rest = [callback for callback in trainer.callbacks if callback is not bridge and not _owns_gradients(callback)]
+        trainer.callbacks = [bridge, *owners, *rest]
+        if owners:
+            show_records(trainer)
         return bridge
 
     @property
@@ -83,6 +99,7 @@ class TrainerBridge(Settings, Callback):
                 every_n_steps=self.every_n_steps,
                 protocol=self.protocol,
                 streams=self._streams(trainer, saved),
+                batch_parts=BatchParts(self.batch_inputs, self.batch_labels),
             )
             self._turn, self._new_pass, self._round_began = None, True, trainer.global_step
             if saved:
@@ -142,10 +159,8 @@ class TrainerBridge(Settings, Callback):
         self._turn.passes += self._new_pass
         if self._new_pass:
             self._client.check_loader(trainer)
-        self._new_pass, loader = False, trainer.train_dataloader
-        self._turn.batch_is_empty = isinstance(loader, PoissonLoader) and loader.empty.popleft()
-        if not self._turn.batch_is_empty:
-            self._client.observe(batch)
+        self._new_pass = False
+        self._client.observe(trainer, self._turn, batch)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         steps = trainer.global_step - self._round_began
@@ -165,19 +180,51 @@ class TrainerBridge(Settings, Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_round(trainer)
+        if self._client is not None:
+            self._client.check_module(in_round=False)
         for finding in self.outcome.findings:
             rank_zero_info(f"{finding.subject}: {finding.text}")
         for statement in self.outcome.privacy:
             rank_zero_info(f"Privacy: {statement.sentence}")
 
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The module's own last hooks have run, and nothing that they or training left in it may stay."""
+        hide_records(trainer)
+        if self._client is not None and (guard := self._client.guard) is not None:
+            if not averages_weights(trainer):
+                self._client.check_module(in_round=False)
+            guard.accept_modes()
+            guard.undo_and_tell()
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Its state dict gets the buffers and the extra state from before training."""
+        if self._client is None or (guard := self._client.guard) is None or trainer.state.status != "running":
+            return
+        if not averages_weights(trainer):
+            self._client.check_module(in_round=self._turn is not None)
+        bookkeeping, parameters = guard.undo(), dict(pl_module.named_parameters(remove_duplicate=False))
+        clean = {name: copy.deepcopy(value) for name, value in pl_module.state_dict().items() if name not in parameters}
+        checkpoint["state_dict"].update(clean)
+        bookkeeping.redo()
+
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if self._client is not None and self._turn is not None:
-            for statement in self._client.setup.ledger.statements():
-                self._client.setup.ledger.suspend(statement.callback, "training stopped in the middle of a round")
+        hide_records(trainer)
+        if self._turn is not None:
+            self._turn.cleanup.close()
+            self._turn.scratch.clear()
+        if self._client is None:
+            return
+        if self._client.guard is not None:
+            self._client.guard.reset(trained_too=self._turn is None or self._client.guard.watches_steps)
+        for callback in self._client.callbacks if self._turn is not None else ():
+            if callback.key in self._client.setup.ledger:
+                self._client.setup.ledger.suspend(callback.key, "training stopped in the middle of a round")
 
     def _end_round(self, trainer: Trainer) -> None:
         if self._turn is None or self._client is None:
             return
+        if self._client.guard is not None:
+            check_monitored(trainer, self._client.callbacks)
         with isolate_rng():
             report = self._client.end(self._turn, self.history[-1] if self.history else {})
         self._turn = None
@@ -218,3 +265,7 @@ class TrainerBridge(Settings, Callback):
         if state_dict["format_version"] > FORMAT_VERSION:
             raise UserError("the checkpoint was written by a newer fl-lightning; upgrade it")
         self._saved = state_dict
+
+
+def _owns_gradients(callback: Any) -> bool:
+    return isinstance(callback, FederatedCallback) and Capability.GRADIENTS in callback.contract.needs

@@ -1,8 +1,9 @@
 """Sets of examples. Data modules produce them; the engine only indexes them."""
 
+import copy
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,6 +11,25 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Subset, default_collate
+
+
+@dataclass(frozen=True, eq=False)
+class LoaderHabits:
+    """How the user's own loader draws its batches."""
+
+    batch_size: int | None = None
+    drop_last: bool = False
+    weights: Tensor | None = None
+    """The sampler's weight for each item of the whole dataset."""
+    replacement: bool = True
+    draws: float = 1.0
+    """The draws in an epoch, for each example."""
+    batch_sampler: str | None = None
+    """The name of a batch sampler of the user's own."""
+
+    @property
+    def is_plain(self) -> bool:
+        return self.weights is None and not self.drop_last
 
 
 class Samples(ABC):
@@ -30,19 +50,27 @@ class Samples(ABC):
         """The batch that a training step takes."""
 
     @abstractmethod
-    def subset(self, positions: Tensor) -> Self: ...
+    def subset(self, positions: Tensor) -> Self:
+        """Some of the examples."""
+
+    def fetch(self, positions: Tensor) -> "Samples":
+        """Some of the examples, loaded and augmented once, however often they are batched."""
+        return self.subset(positions)
 
     def raw(self) -> Self:
         """The same examples as the model's real input, never as cached features."""
         return self
 
     def head(self, count: int) -> Self:
+        """The first examples, up to so many."""
         return self.subset(torch.arange(min(count, len(self))))
 
     def whole(self) -> Any:
+        """All the examples as one batch."""
         return self.batch(torch.arange(len(self)))
 
     def batches(self, size: int) -> Iterator[Any]:
+        """All the examples, in batches of this size."""
         return (self.batch(positions) for positions in torch.arange(len(self)).split(size))
 
 
@@ -94,8 +122,8 @@ class ArraySamples(Samples):
         """Unscaled inputs and labels at rows of the shared arrays."""
         features, labels = self.arrays.features, self.arrays.labels
         source = features if features is not None and self.use_features else self.arrays.inputs
-        inputs = source.index_select(0, rows.to(source.device, non_blocking=True))
-        return inputs, labels.index_select(0, rows.to(labels.device, non_blocking=True))
+        inputs = source.index_select(0, rows.to(source.device))
+        return inputs, labels.index_select(0, rows.to(labels.device))
 
     def batch(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         inputs, labels = self.take(self.indices[positions])
@@ -115,6 +143,7 @@ class DatasetSamples(Samples):
     dataset: Any
     indices: Tensor
     collate: Callable[[list], Any] = default_collate
+    habits: LoaderHabits = LoaderHabits()
 
     @property
     def patients(self) -> Tensor | None:
@@ -127,10 +156,19 @@ class DatasetSamples(Samples):
         return torch.tensor([_number_for(ids[index]) for index in indices.tolist()], dtype=torch.long)
 
     def batch(self, positions: Tensor) -> Any:
-        return self.collate([self.dataset[index] for index in self.indices[positions].tolist()])
+        return self.collate([detached_item(self.dataset[index]) for index in self.indices[positions].tolist()])
+
+    def fetch(self, positions: Tensor) -> Samples:
+        items = [self.dataset[index] for index in self.indices[positions].tolist()]
+        return DatasetSamples(items, torch.arange(len(items)), self.collate)
 
     def subset(self, positions: Tensor) -> Self:
         return replace(self, indices=self.indices[positions])
+
+
+def detached_item(item: Any) -> Any:
+    """A copy of the container, for collate functions that take its entries out."""
+    return copy.copy(item) if isinstance(item, MutableMapping | list) else item
 
 
 def underlying(dataset: Any, indices: Tensor) -> tuple[Any, Tensor]:

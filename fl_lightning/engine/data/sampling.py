@@ -2,14 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from fl_lightning.engine.api.streams import Streams
+from fl_lightning.engine.api.streams import Stream, Streams
+from fl_lightning.engine.data.samples import LoaderHabits, Samples
 from fl_lightning.engine.options import LocalWork
+from fl_lightning.errors import UserError
+
+PLAIN = LoaderHabits()
+NO_PATIENTS = (
+    "unit=patient needs each training example's patient: set data.columns.patient, or give your Dataset an attribute"
+    " `patients` with an id for each item"
+)
 
 
 @dataclass(frozen=True)
@@ -64,37 +72,87 @@ class Cohorts:
 
 @dataclass(frozen=True)
 class Batching:
-    """How one client's records are drawn in one round. An accountant may rely on this and nothing else."""
+    """How one client's records are drawn in one round. An accountant may rely on this and nothing else.
+
+    Args:
+        records: How many the client has.
+        batch_size: The nominal examples in an optimizer step: public, unlike the number really drawn.
+        steps: The optimizer steps in a round.
+        passes: The epochs that a round begins; a fraction where several rounds make an epoch.
+        poisson: Whether each batch holds each record, or each patient, independently.
+        uses_per_pass: The most that one record counts in an epoch of ordinary batches. None: there is no such bound.
+        patients: Each record's patient, numbered from 0, where whole patients are drawn.
+        habits: The user's sampler and `drop_last`, where they are followed, with a weight for each record.
+        scheduled_rounds: The rounds that the module's schedules span, if they do not start anew in each.
+    """
 
     records: int
     batch_size: int
-    """The nominal examples in an optimizer step: public, unlike the number really drawn."""
     steps: int
     passes: float
-    """The epochs that a round begins; a fraction where several rounds make an epoch."""
     poisson: bool = False
     uses_per_pass: int | None = 1
-    """The most that one record counts in an epoch of ordinary batches. None: there is no such bound."""
+    patients: Tensor | None = field(default=None, compare=False, repr=False)
+    habits: LoaderHabits = field(default=PLAIN, compare=False, repr=False)
+    scheduled_rounds: int | None = None
 
     @classmethod
-    def of(cls, records: int, work: LocalWork, *, poisson: bool) -> Self:
-        per_epoch = math.ceil(records / work.batch_size)
+    def of(cls, records: int, work: LocalWork, *, poisson: bool, habits: LoaderHabits = PLAIN) -> Self:
+        """For a client of so many records that does this work."""
+        per_epoch = _batches_per_epoch(records, min(work.batch_size, records), habits)
         steps = work.steps or work.epochs * per_epoch
-        return cls(records, min(work.batch_size, records), steps, math.ceil(steps / per_epoch), poisson)
+        return cls(records, min(work.batch_size, records), steps, math.ceil(steps / per_epoch), poisson, habits=habits)
 
     @property
     def rate(self) -> float:
+        """The chance that a record, or a patient, is in a Poisson batch."""
         return self.batch_size / self.records
+
+    @property
+    def expected_units(self) -> float:
+        """The mean number of clipped gradients in a step."""
+        return self.batch_size if self.patients is None else self.rate * (int(self.patients.max()) + 1)
 
     def draw(self, streams: Streams, client: int) -> list[list[Tensor]]:
         """The positions in each batch of each epoch. A Poisson batch may be empty."""
-        per_epoch = math.ceil(self.records / self.batch_size)
-        stream = streams.private("batches", client) if self.poisson else streams.shared("batches", client)
+        per_epoch = _batches_per_epoch(self.records, self.batch_size, self.habits)
+        private = self.poisson or streams.secure
+        stream = streams.private("batches", client) if private else streams.shared("batches", client)
         epochs = []
         for epoch in range(int(self.passes)):
             count = min(per_epoch, self.steps - epoch * per_epoch)
             if self.poisson:
-                epochs.append([torch.where(stream.uniform(self.records) < self.rate)[0] for _ in range(count)])
+                epochs.append([self._poisson_batch(stream) for _ in range(count)])
             else:
-                epochs.append(list(stream.permutation(self.records).split(self.batch_size)[:count]))
+                epochs.append(list(self._order(stream).split(self.batch_size)[:count]))
         return epochs
+
+    def _poisson_batch(self, stream: Stream) -> Tensor:
+        if self.patients is None:
+            return torch.where(stream.uniform(self.records) < self.rate)[0]
+        return torch.where((stream.uniform(int(self.patients.max()) + 1) < self.rate)[self.patients])[0]
+
+    def _order(self, stream: Stream) -> Tensor:
+        weights, draws = self.habits.weights, _draws_per_epoch(self.records, self.habits)
+        if weights is None:
+            return stream.permutation(self.records)
+        if self.habits.replacement or draws > self.records:
+            return torch.searchsorted((weights.cumsum(0) / weights.sum())[:-1], stream.uniform(draws), right=True)
+        # The largest of these keys are a weighted draw without replacement (Efraimidis and Spirakis 2006).
+        return (stream.uniform(self.records).log() / weights).topk(draws).indices
+
+
+def numbered_patients(samples: Samples) -> Tensor:
+    if samples.patients is None:
+        raise UserError(NO_PATIENTS)
+    return samples.patients.cpu().unique(return_inverse=True)[1]
+
+
+def _draws_per_epoch(records: int, habits: LoaderHabits) -> int:
+    return max(round(records * habits.draws), 1)
+
+
+def _batches_per_epoch(records: int, batch_size: int, habits: LoaderHabits) -> int:
+    """A client that is smaller than a batch still takes a step."""
+    batches = _draws_per_epoch(records, habits) / batch_size
+    return max(math.floor(batches) if habits.drop_last else math.ceil(batches), 1)

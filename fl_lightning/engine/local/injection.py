@@ -24,7 +24,7 @@ class Injected(LightningModule):
     def configure_optimizers(self) -> Any:
         optimizer, schedulers = configured_optimizer(self.host)
         # They join the first group: the schedulers exist already, and know nothing of a new one.
-        optimizer.param_groups[0]["params"] += [each for each in self.front.parameters() if each.requires_grad]
+        optimizer.param_groups[0]["params"] += [added for added in self.front.parameters() if added.requires_grad]
         return [optimizer], [vars(config) for config in schedulers]
 
 

@@ -1,5 +1,6 @@
-"""Reads every form that `configure_optimizers` can return."""
+"""Reads every form that `configure_optimizers` can return, and steps its schedulers."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from fl_lightning.engine.local.stand_in import StandInTrainer
 from fl_lightning.errors import UserError
 
 
@@ -21,6 +23,30 @@ def configured_optimizer(module: LightningModule) -> tuple[Optimizer, list[LRSch
     return optimizers[0], schedulers
 
 
+def step_schedulers(module: LightningModule, trainer: StandInTrainer, interval: str, count: int) -> None:
+    """After the `count`-th step or epoch."""
+    for config in trainer.lr_scheduler_configs:
+        if config.interval != interval or count % config.frequency:
+            continue
+        watched = trainer.means().get(str(config.monitor)) if config.reduce_on_plateau else None
+        if not config.reduce_on_plateau or watched is not None:
+            module.lr_scheduler_step(config.scheduler, watched)
+        elif config.strict:
+            raise UserError(
+                f"the scheduler monitors '{config.monitor}', which training_step does not log; clients run no"
+                " validation, so monitor a training metric or set strict=False"
+            )
+
+
+def fast_forward(module: LightningModule, trainer: StandInTrainer) -> None:
+    """Takes new schedulers to where the earlier rounds have left them. One that watches a metric starts anew."""
+    for config in trainer.lr_scheduler_configs:
+        elapsed = trainer.global_step if config.interval == "step" else trainer.current_epoch
+        with warnings.catch_warnings(action="ignore"):
+            for _ in range(0 if config.reduce_on_plateau else elapsed // config.frequency):
+                module.lr_scheduler_step(config.scheduler, None)
+
+
 def _parts(value: Any, monitor: str | None = None) -> tuple[list[Optimizer], list[LRSchedulerConfig]]:
     if value is None:
         return [], []
@@ -30,7 +56,7 @@ def _parts(value: Any, monitor: str | None = None) -> tuple[list[Optimizer], lis
         return _parts([value["optimizer"], value.get("lr_scheduler")], value.get("monitor"))
     if isinstance(value, list | tuple):
         parts = [_parts(item, monitor) for item in value]
-        return [each for part in parts for each in part[0]], [each for part in parts for each in part[1]]
+        return [found for part in parts for found in part[0]], [found for part in parts for found in part[1]]
     options: dict[str, Any] = dict(value) if isinstance(value, Mapping) else {"scheduler": value}
     if not hasattr(options.get("scheduler"), "optimizer"):
         raise UserError(f"configure_optimizers returned {value!r}, which is neither an optimizer nor a scheduler")

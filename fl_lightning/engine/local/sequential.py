@@ -2,25 +2,25 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from lightning.fabric.plugins import Precision
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import Precision as TrainerPrecision
-from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor
 
 from fl_lightning.engine.api.contract import Capability
 from fl_lightning.engine.api.layout import FlatModel, flatten
 from fl_lightning.engine.api.views import Turn
-from fl_lightning.engine.data.batches import placed
-from fl_lightning.engine.local.guard import Constants
+from fl_lightning.engine.data.records import Records
+from fl_lightning.engine.lightning_classes import has_own
+from fl_lightning.engine.local.guard import ModuleGuard
 from fl_lightning.engine.local.injection import Injected
-from fl_lightning.engine.local.optimizers import configured_optimizer
-from fl_lightning.engine.local.stand_in import StandInTrainer, call_step, loss_of
+from fl_lightning.engine.local.optimizers import configured_optimizer, fast_forward, step_schedulers
+from fl_lightning.engine.local.stand_in import StandInTrainer, call_step, has_transfer_hooks, loss_of, transferred
 from fl_lightning.engine.round.composition import Composition
-from fl_lightning.errors import UserError
 
 TRAINING_HOOKS = (
     "on_train_start",
@@ -54,76 +54,99 @@ class SequentialTrainer:
 
     at_once = 1
 
-    def __init__(self, model: FlatModel, module: LightningModule, precision: Precision | TrainerPrecision) -> None:
-        self.model = model
-        self.module = module
-        self.precision = precision
-        self.constants: Constants | None = None
+    def __init__(
+        self,
+        model: FlatModel,
+        module: LightningModule,
+        precision: Precision | TrainerPrecision,
+        guard: ModuleGuard | None = None,
+    ) -> None:
+        self.model, self.module, self.precision, self.guard = model, module, precision, guard
+        self.own_hooks = {
+            hook for hook in (*TRAINING_HOOKS, "configure_gradient_clipping", "backward") if has_own(module, hook)
+        }
 
     def groups(self, cohort: Sequence[int]) -> list[list[int]]:
         return [[client] for client in cohort]
 
     def train(self, groups: Sequence[Sequence[Turn]], callbacks: Composition) -> None:
         for turn in itertools.chain.from_iterable(groups):
-            turn.streams.seed_globals("training", turn.client, self.model.device)
+            turn.streams.seed_private_globals("training", turn.client, self.model.device)
             self.model.load(turn.delivery.weights)
-            front = turn.delivery.injected_module
-            module = self.module if front is None else Injected(front, self.module)
-            if self.constants is None and callbacks.needs(Capability.NO_BUFFERS):
-                self.constants = Constants(self.module)
-            _Fit(self, module, turn, callbacks).run()
-            if self.constants is not None:
-                self.constants.check()
-            injected = [each for each in front.parameters() if each.requires_grad] if front is not None else []
-            turn.trained = flatten([*injected, self.model.read()]) if injected else self.model.read()
+            injected = turn.delivery.injected_module
+            fit = _Fit(self, self.module if injected is None else Injected(injected, self.module), turn, callbacks)
+            if self.guard is None:
+                fit.run()
+            else:
+                self._run_guarded(fit, self.guard)
+            added = [tensor for tensor in injected.parameters() if tensor.requires_grad] if injected is not None else []
+            turn.trained = flatten([*added, self.model.read()]) if added else self.model.read()
+
+    def _run_guarded(self, fit: "_Fit", guard: ModuleGuard) -> None:
+        """Nothing passes from this client to the next, or into the final model, but its update."""
+        guard.reset()
+        guard.start_from_weights()
+        fit.turn.guard = guard
+        try:
+            fit.run()
+            guard.check_parameters(trained_too=guard.watches_steps)
+            guard.undo_and_tell()
+        finally:
+            guard.reset()
 
 
 class _Fit:
     """One client's turn, with Lightning's hooks in Lightning's order."""
 
     def __init__(self, owner: SequentialTrainer, module: LightningModule, turn: Turn, callbacks: Composition) -> None:
-        self.module, self.host, self.model = module, owner.module, owner.model
+        self.module, self.host, self.model, self.own_hooks = module, owner.module, owner.model, owner.own_hooks
         self.turn, self.callbacks, self.autocast = turn, callbacks, owner.precision.forward_context
         scales = getattr(owner.precision, "scaler", None) is not None
         self.scaler = torch.amp.GradScaler(self.model.device.type, LOSS_SCALE) if scales else None
-        self.trainer = StandInTrainer(
+        self.prepare = partial(transferred, self.host, device=self.model.device, dtype=self.model.dtype)
+        self.by_record = callbacks.needs(Capability.GRADIENTS)
+        self.trainer = StandInTrainer.for_work(
+            turn.batching,
+            turn.streams.round,
             federated_turn=turn,
-            max_epochs=turn.batching.passes,
-            max_steps=turn.batching.steps,
-            estimated_stepping_batches=turn.batching.steps,
+            callbacks=list(callbacks),
             num_training_batches=len(turn.epochs[0]),
             precision=owner.precision.precision,
             precision_plugin=_Precision(self.autocast),
         )
-        kind = type(self.host)
-        self.own_hooks = {hook for hook in TRAINING_HOOKS if getattr(kind, hook) is not getattr(LightningModule, hook)}
 
     def run(self) -> None:
         trainer = self.trainer
         with trainer.driving(self.module), torch.enable_grad():
             self.optimizer, trainer.lr_scheduler_configs = configured_optimizer(self.module)
             trainer.optimizers = [self.optimizer]
+            fast_forward(self.host, trainer)
             self.module.zero_grad()
-            self._call("on_train_start")
-            for trainer.current_epoch, batches in enumerate(self.turn.epochs):
-                trainer.restart_means()
-                self.turn.passes += 1
-                self._call("on_train_epoch_start")
-                for index, positions in enumerate(batches):
-                    self._batch(index, positions)
-                self._call("on_train_epoch_end")
-                self._schedule("epoch", trainer.current_epoch + 1)
-            self._call("on_train_end")
+            try:
+                self._call("on_train_start")
+                first_epoch = trainer.current_epoch
+                for trainer.current_epoch, batches in enumerate(self.turn.epochs, first_epoch):
+                    self._epoch(batches)
+                self._call("on_train_end")
+            finally:
+                self.turn.cleanup.close()
             self.turn.logged = trainer.means()
             self.module.zero_grad()
+
+    def _epoch(self, batches: Sequence[Tensor]) -> None:
+        self.trainer.restart_means()
+        self.turn.passes += 1
+        self._call("on_train_epoch_start")
+        for index, positions in enumerate(batches):
+            self._batch(index, positions)
+        self._call("on_train_epoch_end")
+        step_schedulers(self.host, self.trainer, "epoch", self.trainer.current_epoch + 1)
 
     def _batch(self, index: int, positions: Tensor) -> None:
         self.turn.batch_is_empty = not len(positions)
         self.trainer.examples = max(len(positions), 1)
         self.trainer.skip_backward = self.trainer.skip_step = False
-        batch = self.turn.data.batch(positions if len(positions) else positions.new_zeros(1))
-        batch = placed(self.host.on_before_batch_transfer(batch, 0), self.model.device, self.model.dtype)
-        batch = self.host.on_after_batch_transfer(batch, 0)
+        batch = self._load(positions if len(positions) else positions.new_zeros(1))
         self._call("on_train_batch_start", batch, index)
         self.output: Any = None
         if self.scaler is None:
@@ -133,44 +156,47 @@ class _Fit:
             self.scaler.step(self.optimizer)
             self.scaler.update()
         self.trainer.global_step += 1
-        self._schedule("step", self.trainer.global_step)
+        step_schedulers(self.host, self.trainer, "step", self.trainer.global_step)
         self._call("on_train_batch_end", self.output, batch, index)
 
+    def _load(self, positions: Tensor) -> Any:
+        if not self.by_record:
+            return self.prepare(self.turn.data.batch(positions))
+        samples, patients = self.turn.data.fetch(positions), self.turn.batching.patients
+        patients = None if patients is None else patients[positions]
+        self.turn.batch_records = Records(samples, self.prepare, patients, has_transfer_hooks(self.host))
+        return self.prepare(samples.whole())
+
     def _gradients(self, batch: Any, index: int) -> Tensor | None:
-        loss, scaler = None, self.scaler
+        loss = None
         if not (self.trainer.skip_step or self.turn.batch_is_empty):
             with self.autocast():
                 self.output = call_step(self.module.training_step, batch, index)
             loss = loss_of(self.output)
         self._call("on_before_zero_grad", self.optimizer)
         self.optimizer.zero_grad()
-        if loss is not None and not self.trainer.skip_backward:
-            self._call("on_before_backward", loss)
-            (loss if scaler is None else scaler.scale(loss)).backward()
+        if self.trainer.skip_backward:
             self._call("on_after_backward")
-            if scaler is not None:
-                scaler.unscale_(self.optimizer)
+        elif loss is not None:
+            self._backward(loss)
         self._call("on_before_optimizer_step", self.optimizer)
-        if type(self.host).configure_gradient_clipping is not LightningModule.configure_gradient_clipping:
+        if "configure_gradient_clipping" in self.own_hooks:
             self.host.configure_gradient_clipping(self.optimizer, None, None)
         return loss
 
-    def _schedule(self, interval: str, count: int) -> None:
-        config: LRSchedulerConfig
-        for config in self.trainer.lr_scheduler_configs:
-            if config.interval != interval or count % config.frequency:
-                continue
-            watched = self.trainer.means().get(str(config.monitor)) if config.reduce_on_plateau else None
-            if not config.reduce_on_plateau or watched is not None:
-                self.host.lr_scheduler_step(config.scheduler, watched)
-            elif config.strict:
-                raise UserError(
-                    f"the scheduler monitors '{config.monitor}', which training_step does not log; clients run no"
-                    " validation, so monitor a training metric or set strict=False"
-                )
+    def _backward(self, loss: Tensor) -> None:
+        self._call("on_before_backward", loss)
+        scaled = loss if self.scaler is None else self.scaler.scale(loss)
+        if "backward" in self.own_hooks:
+            self.host.backward(scaled)
+        else:
+            scaled.backward()
+        self._call("on_after_backward")
+        if self.scaler is not None:
+            self.scaler.unscale_(self.optimizer)
 
     def _call(self, hook: str, *arguments: Any) -> None:
-        for callback in self.callbacks.having(hook):
+        for callback in self.callbacks.in_training(hook):
             getattr(callback, hook)(self.trainer, self.module, *arguments)
         if hook in self.own_hooks:
             getattr(self.host, hook)(*arguments)

@@ -70,6 +70,10 @@ class Composition:
             self._by_hook[hook] = [callback for callback in self if overrides(callback, hook)]
         return self._by_hook[hook]
 
+    def in_training(self, hook: str) -> list[FederatedCallback]:
+        """Those with one of Lightning's hooks. The owner of the gradients goes first, so the rest see its result."""
+        return sorted(self.having(hook), key=lambda callback: Capability.GRADIENTS not in callback.contract.needs)
+
     def receivers(self) -> list[FederatedCallback]:
         """Those with `on_receive`, in reverse. The owner of the clip goes last, so that its bound is what is summed."""
         in_reverse = reversed(self.having("on_receive"))

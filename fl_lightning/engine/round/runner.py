@@ -105,7 +105,7 @@ class RoundRunner:
         return _merged(all_receipts)
 
     def _observe_mean(self, mean: MeanUpdate, server: Server, notes: dict[str, Notes]) -> None:
-        server.streams.seed_globals("server", device=self.setup.device)
+        server.streams.seed_private_globals("server", device=self.setup.device)
         for callback in self.callbacks.having("on_sum"):
             notes[callback.key].summed = callback.on_sum(mean.copy(), server)
 

@@ -1,12 +1,13 @@
 """From a trained client to the message that it sends."""
 
+import logging
 import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from fl_lightning.engine.api.contract import Stage
+from fl_lightning.engine.api.contract import Capability, Stage
 from fl_lightning.engine.api.layout import EXTRAS_PREFIX, Entries, flatten
 from fl_lightning.engine.api.messages import Message
 from fl_lightning.engine.api.round_result import Receipt
@@ -16,6 +17,8 @@ from fl_lightning.engine.processes import on_cpu
 from fl_lightning.engine.round.composition import Composition
 from fl_lightning.errors import DivergedError, UserError
 
+log = logging.getLogger(__name__)
+
 
 def upload(turn: Turn, callbacks: Composition, setup: Setup) -> Message:
     """Clips, noises, quantizes and masks the client's increment, as far as the callbacks do."""
@@ -23,13 +26,15 @@ def upload(turn: Turn, callbacks: Composition, setup: Setup) -> Message:
         callback.on_local_end(turn)
     _attach_extras(turn, callbacks.extra_shapes())
     increment = turn.trained - turn.received
+    if callbacks.needs(Capability.EQUAL_WEIGHTS) and callbacks.needs(Capability.NO_BUFFERS):
+        increment = _blank_if_not_finite(increment, turn)
     _check_finite(increment, turn)
     message = Message.of(increment, turn.layout, turn.client)
 
     encoders = callbacks.having("on_upload")
     clippers = [callback for callback in encoders if callback.contract.stage <= Stage.CLIP]
     if encoders:
-        turn.streams.seed_globals("upload", turn.client, setup.device)
+        turn.streams.seed_private_globals("upload", turn.client, setup.device)
     for callback in clippers:
         callback.on_upload(message, turn)
     if setup.protocol == "flop":
@@ -44,7 +49,7 @@ def upload(turn: Turn, callbacks: Composition, setup: Setup) -> Message:
 
 def receipt_of(turn: Turn, message: Message) -> Receipt:
     batches, work = [positions for epoch in turn.epochs for positions in epoch], turn.batching
-    saw_all = not work.poisson and work.steps * work.batch_size >= work.records
+    saw_all = not work.poisson and work.habits.is_plain and work.steps * work.batch_size >= work.records
     return Receipt(
         uplink_bytes=math.ceil(message.bits / 8),
         downlink_bytes=turn.delivery.nbytes,
@@ -69,6 +74,15 @@ def _attach_extras(turn: Turn, declared: Entries) -> None:
     turn.layout = replace(turn.layout, injected=turn.layout.injected + entries)
     turn.received = torch.cat([like[:start], torch.zeros_like(extras), like[start:]])
     turn.trained = torch.cat([turn.trained[:start], extras, turn.trained[start:]])
+
+
+def _blank_if_not_finite(increment: Tensor, turn: Turn) -> Tensor:
+    """Under a guarantee for whole clients: a server could choose weights that overflow on one record alone."""
+    if increment.isfinite().all() or not turn.received.isfinite().all():
+        return increment
+    log.warning("Round %d: client %d's update is not finite, and counts as blank.", turn.streams.round, turn.client)
+    turn.trained = turn.received
+    return torch.zeros_like(increment)
 
 
 def _check_finite(values: Tensor, turn: Turn) -> None:

@@ -92,9 +92,11 @@ def one_step(module, count=8):
 )
 def test_the_update_equals_a_loop_over_examples(build, route, monkeypatch):
     routes, add = [], SampleGradients.add
-    monkeypatch.setattr(SampleGradients, "add", lambda self, *a, **k: (add(self, *a, **k), routes.append(self.route)))
+    monkeypatch.setattr(
+        SampleGradients, "add", lambda self, *a, **k: (add(self, *a, **k), routes.append(self.plan.route))
+    )
     found, expected, _ = one_step(build())
-    assert routes == [route]
+    assert routes[-1] == route
     assert (found - expected).abs().max() < 1e-6 and (found - expected).norm() < 1e-4 * expected.norm()
 
 

@@ -35,7 +35,7 @@ def choose_trainer(
 ) -> tuple[str, LocalTrainer]:
     """`auto` stacks whenever it can. The rule never looks at a clock, so a run repeats."""
     module = setup.architecture
-    sequential = SequentialTrainer(model, module, precision)
+    sequential = SequentialTrainer(model, module, precision, setup._evaluator.guard)
     obstacle = _obstacle(module, data, callbacks, precision)
     if wanted == "stacked" and obstacle:
         raise UserError(f"federation.engine=stacked cannot be used: {obstacle}; use auto or sequential")
@@ -52,6 +52,8 @@ def _obstacle(module: LightningModule, data: FederatedData, callbacks: Compositi
     if type(network) is not nn.Sequential:
         return f"{type(module).__name__} is not one of the shipped models"
     for layer in network:
+        if layer._forward_hooks or layer._forward_pre_hooks:
+            return f"the model's {type(layer).__name__} layers have hooks"
         unusual = getattr(layer, "bias", 0) is None or getattr(layer, "groups", 1) != 1
         if type(layer) not in STACKABLE or unusual or getattr(layer, "padding_mode", "zeros") != "zeros":
             return f"it cannot stack the model's {type(layer).__name__} layers"

@@ -1,0 +1,53 @@
+"""Clips gradients so that the bound holds for any weights: a record whose gradient is not finite adds nothing."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Sums = dict[Tensor, Tensor]
+"""A gradient for each parameter."""
+Rows = Sequence[tuple[Any, Tensor]]
+"""For each parameter, its gradients with one row a record."""
+
+BLOCK = 4096
+"""A float32 norm loses small values that follow large ones, so it is taken over blocks of this many."""
+SMALLEST_FACTOR = 1e-30
+"""Below this, float32 cannot hold a clipping factor accurately."""
+
+
+def clip_factors(norms: Tensor, clip: float) -> Tensor:
+    """min(1, clip / norm), and 0 for a norm that is not a number."""
+    return (clip / norms.clamp(min=clip)).nan_to_num(0.0)
+
+
+def squared_norms(rows: Tensor) -> Tensor:
+    """Of each row of a matrix, in float64."""
+    whole = rows.shape[1] // BLOCK * BLOCK
+    blocks = rows[:, :whole].unflatten(1, (whole // BLOCK, BLOCK)).norm(dim=2)
+    return blocks.double().square().sum(1) + rows[:, whole:].norm(dim=1).double().square()
+
+
+def add_clipped(sums: Sums, gradients: Rows, clip: float) -> int:
+    """Adds the rows, clipping each over all the parameters. Returns how many were not finite."""
+    matrices = [rows.reshape(len(rows), parameter.numel()) for parameter, rows in gradients]
+    norms = _norms(matrices)
+    lost = 0
+    if not bool((norms < clip / SMALLEST_FACTOR).all()):
+        matrices = [matrix.double() for matrix in matrices]
+        finite = _norms(matrices).isfinite()
+        matrices, lost = [matrix[finite] for matrix in matrices], int((~finite).sum())
+        norms = _norms(matrices)
+    factors = clip_factors(norms, clip)
+    for (parameter, _), matrix in zip(gradients, matrices, strict=True):
+        add_to(sums, parameter, (factors.to(matrix) @ matrix).view(parameter.shape).to(parameter.dtype))
+    return lost
+
+
+def add_to(sums: Sums, parameter: Tensor, gradient: Tensor) -> None:
+    sums[parameter] = sums[parameter] + gradient if parameter in sums else gradient
+
+
+def _norms(matrices: Iterable[Tensor]) -> Tensor:
+    return torch.stack([squared_norms(matrix) for matrix in matrices]).sum(0).sqrt()

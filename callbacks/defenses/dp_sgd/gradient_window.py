@@ -1,0 +1,110 @@
+"""The span from the noisy gradient to the optimizer's step, in which others may change it but must read no data."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fl_lightning import ModuleGuard, UserError, has_own
+
+DATA_HOOKS = ("on_train_batch_start", "on_before_backward", "on_train_batch_end")
+GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
+
+
+class GradientWindow:
+    """While it is open the module has its first attributes, and must not be run.
+
+    Args:
+        module: What is trained.
+        guard: Its guard.
+        key: The callback's key, for messages.
+    """
+
+    def __init__(self, module: nn.Module, guard: ModuleGuard, key: str) -> None:
+        self.module, self.guard, self.key = module, guard, key
+        self.holds_noisy_gradient = False
+        self._layers = {id(layer) for layer in module.modules()}
+        self._opened: ExitStack | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._opened is not None
+
+    def open(self) -> None:
+        bookkeeping = self.guard.undo_and_tell()
+        self._opened = ExitStack()
+        self._opened.callback(bookkeeping.redo)
+        # A hook for all modules leaves no trace in this one, which other callbacks may copy or pickle.
+        self._opened.enter_context(nn.modules.module.register_module_forward_pre_hook(self._refuse_forward))
+
+    def close(self) -> None:
+        if self._opened is not None:
+            self._opened.close()
+        self._opened = None
+
+    @contextmanager
+    def watching(self, optimizer: Optimizer, callbacks: list[Any]) -> Iterator[None]:
+        """Keeps watch for the length of a client's training."""
+        suspects = [other for other in callbacks if any(has_own(other, hook) for hook in DATA_HOOKS)]
+        patches = [
+            (other, hook, self._keeping_gradients)
+            for other in suspects
+            for hook in GRADIENT_HOOKS
+            if has_own(other, hook)
+        ]
+        patches.append((optimizer, "step", self._guarded_step))
+        originals = [vars(owner).get(name) for owner, name, _ in patches]
+        for owner, name, wrap in patches:
+            vars(owner)[name] = functools.wraps(getattr(owner, name))(wrap(owner, getattr(owner, name)))
+        try:
+            yield
+        finally:
+            self.close()
+            for (owner, name, _), original in zip(patches, originals, strict=True):
+                vars(owner).pop(name) if original is None else vars(owner).update({name: original})
+
+    def _guarded_step(self, _: Optimizer, step: Callable) -> Callable:
+        def guarded(closure: Callable[[], Any] | None = None, **options: Any) -> None:
+            # Run here, so that no optimizer gets to read the loss, which has no noise.
+            if closure is not None:
+                with torch.enable_grad():
+                    closure()
+            if not self.holds_noisy_gradient:
+                raise UserError(f"{self.key}: the optimizer was stepped by hand, without a noisy gradient; remove that")
+            self.guard.check_parameters(trained_too=True)
+            step(**options)
+            self.holds_noisy_gradient = False
+            self.guard.accept_step()
+            self.guard.advance_spectral_norms()
+            self.close()
+
+        return guarded
+
+    def _keeping_gradients(self, callback: Any, hook: Callable) -> Callable:
+        def checked(*arguments: Any, **options: Any) -> None:
+            before = self._gradients()
+            hook(*arguments, **options)
+            if not torch.equal(before, self._gradients()):
+                raise UserError(
+                    f"{type(callback).__name__} is handed the batch or its loss and also changes gradients, which would"
+                    f" go round {self.key}'s clip and noise. Put its term into training_step's loss, or keep it to"
+                    " hooks that get no data"
+                )
+
+        return checked
+
+    def _gradients(self) -> Tensor:
+        parts = [p.grad.to_dense().flatten() for p in self.module.parameters() if p.grad is not None]
+        return torch.cat([part.nan_to_num() for part in parts]) if parts else torch.zeros(0)
+
+    def _refuse_forward(self, layer: nn.Module, inputs: Any) -> None:
+        runs_on_data = inputs and isinstance(inputs[0], Tensor) and not isinstance(inputs[0], nn.Parameter)
+        if id(layer) in self._layers and runs_on_data and torch.is_grad_enabled():
+            raise UserError(
+                f"{self.key}: the model was run again between the backward pass and the optimizer's step, where its"
+                " gradient would get no clip and no noise. Put that term into training_step's loss"
+            )

@@ -1,0 +1,175 @@
+"""Checks per-record gradients against the module's own batch gradient, and chooses the fastest route that is right.
+
+No guarantee rests on this: it keeps DP-SGD from training, in silence, on something other than the module's loss.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor
+from torchmetrics import Metric
+
+from fl_lightning import Records, UserError, flatten, form_of, labels_of
+from fl_lightning.callbacks.defenses.dp_sgd import layerwise
+from fl_lightning.callbacks.defenses.dp_sgd.record_step import RecordStep
+from fl_lightning.callbacks.defenses.dp_sgd.sample_gradients import STEP_ERRORS, Plan, SampleGradients
+from fl_lightning.callbacks.defenses.dp_sgd.without_randomness import WithoutRandomness
+
+log = logging.getLogger(__name__)
+
+ROUNDING, MISMATCH = 1e-3, 1e-2
+"""Relative differences: what another route may show, and what makes a loss another loss."""
+SEARCHED, COMPARED = 64, 6
+"""So many of a batch's records are looked at, and so many of them compared."""
+OPT_OUT = "check_gradients=False trains on each record's own loss all the same"
+
+
+class SelfCheck:
+    def __init__(self, step: RecordStep, records: Records) -> None:
+        self.step, self.records = replace(step, autocast=nullcontext), records
+        self.mode = WithoutRandomness(step.module)
+
+    def plan(self) -> Plan:
+        """How to get each record's gradient. It is tried at weights that no server chose."""
+        with isolate_rng(include_cuda=torch.cuda.is_initialized()):
+            for weights in (self.step.at_random_weights, nullcontext):
+                try:
+                    with weights():
+                        return self._fastest(self._batching_of_one())
+                except UserError:
+                    raise
+                except STEP_ERRORS as error:
+                    log.debug("The self-check could not run the step: %s", error)
+        # If the fault is the module's, the loop raises it in a moment.
+        return Plan()
+
+    def loss_is_a_sum(self, plan: Plan, key: str) -> bool:
+        """Refuses a loss that is not made of one term a record. False: this batch could not tell."""
+        with isolate_rng(include_cuda=torch.cuda.is_initialized()):
+            try:
+                with self.step.at_random_weights():
+                    return self._compare(plan, key)
+            except UserError:
+                # A true mismatch shows at the real weights too, unless their gradients say nothing.
+                if self.mode.cancels_class_weights or not self._agrees_at_real_weights(plan, key):
+                    raise
+                return True
+            except STEP_ERRORS:
+                return False
+
+    def _agrees_at_real_weights(self, plan: Plan, key: str) -> bool:
+        try:
+            return self._compare(plan, key, tolerance=ROUNDING)
+        except STEP_ERRORS:
+            return False
+
+    def _gradient(self, positions: Sequence[int], seed: int = 0) -> Tensor:
+        torch.manual_seed(seed)
+        with self.mode:
+            return flatten(self.step.gradients(lambda: self.records.batch(positions))).double()
+
+    def _batching_of_one(self) -> Plan:
+        """Copies of one record change a gradient in even steps or not at all, unless a batch of one is mishandled."""
+        try:
+            one: Tensor | None = self._gradient([0])
+        except UserError:
+            raise
+        except STEP_ERRORS:
+            one = None
+        two, three = self._gradient([0] * 2), self._gradient([0] * 3)
+        averages, sums = _close(two, three, ROUNDING), _close(1.5 * two, three, ROUNDING)
+        if one is not None and (_close(one, 2 * two - three, MISMATCH) or not (averages or sums)):
+            return Plan()
+        return Plan(copies=2, scale=0.5 if sums and not averages else 1.0)
+
+    def _fastest(self, plan: Plan) -> Plan:
+        module, positions = self.step.module, list(range(min(len(self.records), 2)))
+        exact = [self._gradient([position] * plan.copies) * plan.scale for position in positions]
+        if plan.copies == 1 and self.records.patients is None and layerwise.applies_to(module):
+            sums: dict[Tensor, Tensor] = {}
+            first = replace(self.records, samples=self.records.samples.head(len(positions)))
+            SampleGradients(self.step, first, Plan("layerwise")).add(sums, clip=1e30)
+            found = flatten(sums.get(parameter, torch.zeros_like(parameter)) for parameter in self.step.trained)
+            if _close(found.double(), torch.stack(exact).sum(0), MISMATCH):
+                return Plan("layerwise")
+        if any(isinstance(layer, Metric) and layer.is_differentiable is not False for layer in module.modules()):
+            return plan
+        if any(parameter._backward_hooks for parameter in self.step.trained):
+            return plan
+        gradients = SampleGradients(self.step, self.records, plan)
+        for position, expected in zip(positions, exact, strict=True):
+            torch.manual_seed(0)
+            with self.mode:
+                rows = gradients.vectorized([gradients.alone(position)] * 2, randomness="same")
+            if rows is None or not _close(flatten(row[0] for _, row in rows).double(), expected, ROUNDING):
+                return plan
+        return replace(plan, route="vmap")
+
+    def _compare(self, plan: Plan, key: str, tolerance: float = MISMATCH) -> bool:
+        """A batch's gradient must be the mean of those of batches that hold only copies of one of its records."""
+        self.mode.records_in_batch = plan.copies
+        first = self._gradient([0] * plan.copies)
+        self.mode.records_in_batch = 0
+        if self.mode.cancels_class_weights:
+            raise UserError(
+                f"{key}: class weights in a loss that takes a mean cancel out, because each record's gradient is"
+                ' clipped alone. Write F.cross_entropy(logits, y, weight=w, reduction="none").mean() in its place'
+            )
+        if not first.isfinite().all():
+            return False
+        if not _close(first, self._gradient([0] * plan.copies, seed=1), ROUNDING):
+            log.warning("%s: the loss is random, so it cannot be checked that it has one term a record.", key)
+            return True
+        chosen = self._alike_records()
+        if len(chosen) < 2:
+            return False
+        together = self._gradient(chosen)
+        apart = torch.stack([self._gradient([position] * len(chosen)) for position in chosen])
+        if not (together.isfinite().all() and apart.isfinite().all() and (together.any() or apart.any())):
+            return False
+        if (together - apart.mean(0)).norm() > tolerance * apart.norm(dim=1).mean():
+            self._explain_mismatch(together, apart, chosen[0], key)
+        return True
+
+    def _explain_mismatch(self, together: Tensor, apart: Tensor, position: int, key: str) -> None:
+        shares = torch.linalg.pinv((apart @ apart.T).cpu(), hermitian=True) @ (apart @ together).cpu()
+        reweighted = _close(shares.to(apart) @ apart, together, MISMATCH) and abs(float(shares.sum()) - 1) < 0.1
+        labels = labels_of(self.records.batch([position]))
+        if reweighted and (labels is None or labels.numel() > 1):
+            log.warning(
+                "%s: the loss is a mean over positions, such as tokens or pixels. Each record's own mean is clipped, so"
+                " records count equally, however many positions they have.",
+                key,
+            )
+        elif reweighted:
+            raise UserError(
+                f"{key}: the loss divides by a sum of weights over the batch, which cancels them when each record's"
+                f" gradient is clipped alone. Write (weights * losses).mean(), with one loss a record; or {OPT_OUT}"
+            )
+        else:
+            raise UserError(
+                f"{key}: the loss ties a batch's records together, as contrastive, ranking and batch-wide Dice losses"
+                " or batch statistics do, and DP-SGD needs one term a record. Compute one loss for each record and"
+                f" return losses.mean(); or {OPT_OUT}"
+            )
+
+    def _alike_records(self) -> list[int]:
+        """Records that need no padding to share a batch, with labels that differ as far as possible."""
+        groups: dict[Any, dict[int, str]] = defaultdict(dict)
+        for position in range(min(len(self.records), SEARCHED)):
+            batch = self.records.batch([position])
+            groups[form_of(batch, with_values=False)][position] = str(labels_of(batch))
+        self.step.guard.undo()
+        labels = max(groups.values(), key=len)
+        one_a_label = {label: position for position, label in reversed(labels.items())}
+        return list(dict.fromkeys([*one_a_label.values(), *labels]))[:COMPARED]
+
+
+def _close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    return bool((found - expected).norm() <= tolerance * expected.norm())

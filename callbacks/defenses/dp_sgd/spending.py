@@ -1,0 +1,88 @@
+"""Which noisy releases each record or patient is in, counting those that repeat or that several clients hold."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+from fl_lightning import NO_PATIENTS, Batching, Commit, Gaussian, Holdings, Setup, UserError, history_of
+
+Holding = tuple[tuple[int, int], ...]
+Releases = Mapping[int, tuple[float, float]]
+"""For each client, the rate and the number of the noisy releases that one of its examples can enter."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spending:
+    setup: Setup
+    protected: Holdings
+    patients: Holdings | None
+    """Where the unit is a record and its patient is known."""
+    by_patient: bool
+    sensitivity: int
+    """In clips. One record can swing a batch's clipped mean from one side of the ball to the other."""
+
+    @classmethod
+    def of(cls, setup: Setup, *, unit: str, clips_batches: bool) -> Self:
+        records, patients = setup.holdings("record"), setup.holdings("patient")
+        protected = patients if unit == "patient" else records
+        if protected is None:
+            raise UserError(NO_PATIENTS)
+        return cls(
+            setup=setup,
+            protected=protected,
+            patients=None if unit == "patient" else patients,
+            by_patient=unit == "patient",
+            sensitivity=2 if clips_batches else 1,
+        )
+
+    @property
+    def batchings(self) -> Sequence[Batching]:
+        return self.setup.batchings
+
+    @property
+    def has_repeats(self) -> bool:
+        return self.protected.most_examples > 1
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the holdings, whose numbers are the ledger's parties."""
+        patterns = self.protected.patterns, self.patients.patterns if self.patients else None
+        return hashlib.blake2b(repr(patterns).encode(), digest_size=16).hexdigest()
+
+    @property
+    def patient_records(self) -> int | None:
+        return None if self.patients is None else self.patients.most_examples
+
+    def plans(self, rounds: int) -> list[tuple[Gaussian, ...]]:
+        """Each holding's releases over so many rounds, at a noise multiplier of 1."""
+        appearances, releases = self.setup.cohorts.appearances(self.setup.streams, rounds), {}
+        for client, batching in enumerate(self.batchings):
+            rate, steps = _releases(batching, batching.steps, batching.passes)
+            releases[client] = rate, steps * appearances[client]
+        return [history_of(self._events(holding, releases, 1.0)) for holding in self.protected.patterns]
+
+    def record(self, commit: Commit, key: str, noise_multiplier: float) -> None:
+        """Spends what the round's clients really did."""
+        releases = {
+            client: _releases(self.batchings[client], record["steps"], record["passes"])
+            for client, record in commit.notes.records.items()
+        }
+        for holdings, spend in ((self.protected, commit.ledger.spend), (self.patients, commit.ledger.spend_on_patient)):
+            for number, holding in enumerate(holdings.patterns if holdings is not None else ()):
+                for event in self._events(holding, releases, noise_multiplier):
+                    spend(key, event, number)
+
+    def _events(self, holding: Holding, releases: Releases, noise_multiplier: float) -> Iterator[Gaussian]:
+        for client, examples in holding:
+            if client in releases:
+                rate, steps = releases[client]
+                # A patient's examples at one client are drawn and clipped as one.
+                group = 1 if self.by_patient else examples
+                yield Gaussian(noise_multiplier / self.sensitivity, rate, math.ceil(steps - 1e-9), group)
+
+
+def _releases(batching: Batching, steps: int, passes: float) -> tuple[float, float]:
+    return (batching.rate, steps) if batching.poisson else (1.0, passes * (batching.uses_per_pass or 1))

@@ -1,0 +1,171 @@
+"""Remembers a module's plain attributes, however deeply they are nested, and puts them back."""
+
+import enum
+import logging
+import operator
+import types
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from fl_lightning.engine.lightning_classes import PACKAGES
+
+LIBRARIES = ("torch.", "torchmetrics.", "builtins", "abc", "typing", "collections", "lightning", *PACKAGES)
+BOOKKEEPING = frozenset(vars(nn.Module())) - {"_modules", "_parameters", "_buffers"} | {
+    *("_trainer", "log", "_current_fx_name", "_metric_attributes", "_param_requires_grad_state", "_fabric"),
+    *("_device", "_dtype", "sync_on_compute"),
+}
+"""What torch and Lightning keep in a module. They are left as they are."""
+NOT_STATE = (
+    *(str, bytes, int, float, complex, type, enum.Enum, type(None), logging.Logger),
+    *(types.FunctionType, types.MethodType, types.ModuleType, Dataset, DataLoader, torch.optim.Optimizer),
+)
+MISSING = object()
+
+
+def same_values(first: Tensor, second: Tensor) -> bool:
+    if (first.shape, first.dtype, first.layout) != (second.shape, second.dtype, second.layout):
+        return False
+    first, second = first.detach().to_dense(), second.to(first.device).to_dense()
+    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+@dataclass
+class Changes:
+    """What an `undo` found."""
+
+    names: list[str] = field(default_factory=list)
+    _redo: list[Callable[[], object]] = field(default_factory=list)
+
+    def note(self, name: str, redo: Callable[[], object]) -> None:
+        self.names.append(name.lstrip("."))
+        self._redo.append(redo)
+
+    def redo(self) -> None:
+        for step in self._redo:
+            step()
+
+
+class Snapshot:
+    """Every container, tensor and array that a module's attributes and classes lead to.
+
+    The values of its parameters and buffers are not in it, and neither is a submodule with `is_constant = True`.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._mappings: list[tuple[str, dict, dict, frozenset]] = []
+        self._sequences: list[tuple[str, Any, list]] = []
+        self._arrays: list[tuple[str, Any, Any]] = []
+        self._classes: list[tuple[type, dict[str, Any]]] = []
+        self._seen = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+        self._walk("", module)
+
+    def undo(self) -> Changes:
+        """Puts everything back as it was."""
+        changes = Changes()
+        for name, mapping, saved, ignored in self._mappings:
+            if len(mapping) != len(saved) or not all(map(operator.is_, mapping.values(), saved.values())):
+                self._undo_mapping(name, mapping, saved, ignored, changes)
+        for name, sequence, items in self._sequences:
+            if len(sequence) != len(items) or not all(map(operator.is_, sequence, items)):
+                changes.note(name, partial(_refill, sequence, list(sequence)))
+                _refill(sequence, items)
+        for name, array, values in self._arrays:
+            if not _same(array, values):
+                changes.note(name, partial(_overwrite, array, _copy(array)))
+                _overwrite(array, values)
+        for kind, attributes in self._classes:
+            now = _class_attributes(kind)
+            for key in (key for key in now | attributes if now.get(key, MISSING) is not attributes.get(key, MISSING)):
+                changes.note(f"{kind.__name__}.{key}", partial(_set_on_class, kind, key, now.get(key, MISSING)))
+                _set_on_class(kind, key, attributes.get(key, MISSING))
+        return changes
+
+    def _undo_mapping(self, name: str, mapping: dict, saved: dict, ignored: frozenset, changes: Changes) -> None:
+        for key in [key for key in {**mapping, **saved} if key not in ignored]:
+            now, before = (dict.get(source, key, MISSING) for source in (mapping, saved))
+            if now is not before:
+                changes.note(f"{name}.{key}", partial(_set_entry, mapping, key, now))
+                _set_entry(mapping, key, before)
+
+    def _walk(self, name: str, value: Any) -> None:
+        if isinstance(value, NOT_STATE) or id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        if isinstance(value, nn.Module):
+            self._walk_module(name, value)
+        elif isinstance(value, Tensor | np.ndarray):
+            self._arrays.append((name, value, _copy(value)))
+        elif isinstance(value, dict):
+            self._walk_mapping(name, value)
+        elif isinstance(value, list | tuple | set | deque):
+            if not isinstance(value, tuple):
+                self._sequences.append((name, value, list(value)))
+            for item in value:
+                self._walk(name, item)
+        elif hasattr(value, "__dict__") and not type(value).__module__.startswith(LIBRARIES):
+            self._walk_mapping(name, vars(value))
+
+    def _walk_module(self, name: str, module: nn.Module) -> None:
+        if getattr(module, "is_constant", False) is True:
+            return
+        self._seen |= {id(module._modules), id(module._parameters), id(module._buffers)}
+        self._walk_mapping(name, vars(module), BOOKKEEPING)
+        self._walk_mapping(name, module._modules)
+        for kind in type(module).__mro__:
+            if id(kind) not in self._seen and not kind.__module__.startswith(LIBRARIES):
+                self._seen.add(id(kind))
+                self._classes.append((kind, _class_attributes(kind)))
+                for key, value in _class_attributes(kind).items():
+                    self._walk(f"{kind.__name__}.{key}", value)
+
+    def _walk_mapping(self, name: str, mapping: dict, ignored: frozenset = frozenset()) -> None:
+        self._mappings.append((name, mapping, dict(mapping), ignored))
+        for key, value in list(mapping.items()):
+            if key not in ignored:
+                self._walk(f"{name}.{key}", value)
+
+
+def _class_attributes(kind: type) -> dict[str, Any]:
+    return {key: value for key, value in vars(kind).items() if not key.startswith(("__", "_abc"))}
+
+
+def _set_on_class(kind: type, key: str, value: Any) -> None:
+    if value is not MISSING:
+        setattr(kind, key, value)
+    elif key in vars(kind):
+        delattr(kind, key)
+
+
+def _set_entry(mapping: dict, key: Any, value: Any) -> None:
+    if value is MISSING:
+        mapping.pop(key, None)
+    else:
+        mapping[key] = value
+
+
+def _refill(sequence: Any, items: list) -> None:
+    sequence.clear()
+    (sequence.update if isinstance(sequence, set) else sequence.extend)(items)
+
+
+def _copy(array: Any) -> Any:
+    return array.detach().clone() if isinstance(array, Tensor) else array.copy()
+
+
+def _same(array: Any, saved: Any) -> bool:
+    return same_values(array, saved) if isinstance(array, Tensor) else array.tobytes() == saved.tobytes()
+
+
+def _overwrite(array: Any, values: Any) -> None:
+    if isinstance(array, Tensor):
+        array.data = values.clone()
+    else:
+        array[...] = values
