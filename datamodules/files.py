@@ -7,6 +7,7 @@ from fl_lightning.datamodules.base import FederatedDataModule
 from fl_lightning.datamodules.corpus import Corpus
 from fl_lightning.datamodules.folder_images import folder_catalogue
 from fl_lightning.datamodules.npz import npz_catalogue
+from fl_lightning.datamodules.tables.catalogue import table_catalogue
 
 
 @dataclass(kw_only=True, eq=False)
@@ -23,3 +24,19 @@ class FolderDataModule(FederatedDataModule):
 
     def catalogue(self) -> Corpus:
         return replace(folder_catalogue(Path(self.root).expanduser(), self), medical=True, private=True)
+
+
+@dataclass(kw_only=True, eq=False)
+class TableDataModule(FederatedDataModule):
+    """The rows of the CSV or Excel file `root`, or of site folders with one each: images or features, with labels.
+
+    Example:
+        TableDataModule(root="sites", columns={"label": "finding", "image": "file", "patient": "patient_id"})
+    """
+
+    def catalogue(self) -> Corpus:
+        return replace(table_catalogue(Path(self.root).expanduser(), self), medical=True, private=True)
+
+    @property
+    def by_site(self) -> bool:
+        return super().by_site or (self.partition == "auto" and bool(self.corpus.site_names))

@@ -33,6 +33,7 @@ class DataOptions(Settings):
     cache: str = setting("~/.cache/fl-lightning/data", "Where data too large for memory is kept once it is decoded")
     columns: dict[str, str | None] = setting({}, "A table's column for each of label, image, patient, site and split")
     ignore: list[str] = setting([], "Columns of a table that are no features")
+    categorical: list[str] = setting([], "Columns of a table that are categories, though they hold numbers")
     encoding: str | None = setting(None, "A CSV file's encoding; null: UTF-8, UTF-16 or Windows-1252")
     decimal: Literal[".", ","] | None = setting(None, "A CSV file's decimal mark; null: as its numbers show")
     patient_ids: Literal["shared", "per_site", "none"] = setting(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.datamodules.partition import partition, trim
+from fl_lightning.datamodules.task import with_settings
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.data.batches import inputs_of, labels_of
 from fl_lightning.engine.data.federated import FederatedData, Task, check_patients_apart
@@ -38,6 +39,9 @@ class WrappedDataModule(DataOptions):
             trim(torch.arange(len(samples)), client, self, seed, samples.patients)
             for client, samples in enumerate(data.clients)
         ]
+        if self.positive is not None or self.sensitivity is not None or self.class_weights is not None:
+            held_out = data.validation or data.test
+            data.task = with_settings(infer_task(data), self, _labels(held_out) if held_out else None)
         return replace(
             data,
             clients=[samples.subset(kept) for samples, (kept, _) in zip(data.clients, parts, strict=True)],

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
@@ -72,6 +72,10 @@ class ImageReading:
         start = reading or cls(channels=channels, height=height, width=width)
         return replace(start, height=height, width=width, from_arrays=True)
 
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(**{name: value for name, value in stored.items() if name != "kind"})
+
     def as_dict(self) -> dict[str, Any]:
         return {"kind": "images"} | {
             name: value for name, value in asdict(self).items() if name != "decided_by_training"
@@ -113,7 +117,7 @@ class ImageReading:
     def _unseen_scale(self, pixels: Pixels) -> Range:
         """For a kind of file that the held-out images lack: the scale of its kin, or else of its type."""
         if pixels.values.dtype.kind == "f" and pixels.kind != "dicom":
-            return self.ranges.get("array", (0, 1))
+            return self.ranges.get("array") or usual_range([extent(pixels.values)], whole=False)
         kin = [self.ranges[kind] for kind in ("whole", "dicom", "array") if self.ranges.get(kind, BYTE_RANGE)[1] > 255]
         return kin[0] if kin else (0, 65535)
 

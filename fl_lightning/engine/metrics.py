@@ -1,21 +1,32 @@
 """The metrics of a classifier, and their names for the test set and for each site."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Protocol
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchmetrics.functional import classification as metrics
 
 from fl_lightning.engine.api.reporting import Metrics
+from fl_lightning.engine.clinical import diagnostic_metrics, mean_auc, threshold_for
 from fl_lightning.engine.data.federated import FederatedData, Task
-from fl_lightning.engine.data.samples import Samples
+from fl_lightning.engine.data.samples import ArraySamples, DatasetSamples, Samples
 from fl_lightning.engine.processes import Processes
+from fl_lightning.errors import UserError
 
 
 class Scorer(Protocol):
     """The evaluator, which is built on the functions here."""
 
+    @property
+    def own_step(self) -> str | None: ...
+
     def score(self, weights: Tensor, samples: Samples, processes: Processes | None = None) -> dict[str, float]: ...
+
+    def predict(
+        self, weights: Tensor, samples: Samples, processes: Processes | None = None
+    ) -> tuple[Tensor, Tensor] | None: ...
 
 
 def example_losses(logits: Tensor, labels: Tensor) -> Tensor:
@@ -25,45 +36,122 @@ def example_losses(logits: Tensor, labels: Tensor) -> Tensor:
     return F.binary_cross_entropy_with_logits(logits, labels.to(logits.dtype), reduction="none").mean(1)
 
 
-def classification_metrics(
-    logits: Tensor, labels: Tensor, *, medical: bool, task: Task | None = None
-) -> dict[str, float]:
+def class_probabilities(logits: Tensor, *, multilabel: bool = False) -> Tensor:
+    """In double precision, where confident predictions do not all tie at 1. One logit stands for two classes."""
     # A diverged model predicts nothing; it must not stop the evaluation of the others.
-    loss, logits, classes = example_losses(logits, labels).mean(), logits.nan_to_num(), logits.shape[1]
-    if labels.ndim == 1:
-        predicted, scores = logits.argmax(1), logits.softmax(1)
-        accuracy = metrics.multiclass_accuracy(predicted, labels, classes, average="micro", validate_args=False)
-        truth = F.one_hot(labels, classes)
-    else:
-        predicted, scores, truth = (logits > 0).long(), logits.sigmoid(), labels
-        accuracy = metrics.binary_accuracy(predicted, labels)
-    result = {"accuracy": float(accuracy), "loss": float(loss)}
-    if not medical:
-        return result
+    logits = logits.nan_to_num().double()
+    if logits.shape[1] == 1:
+        return F.pad(logits, (1, 0)).softmax(1)
+    return logits.sigmoid() if multilabel else logits.softmax(1)
+
+
+def decisions(probabilities: Tensor, positive: int = 1, threshold: float | None = None) -> Tensor:
+    """Each example's class: the likeliest or, given a threshold, the positive one from there on."""
+    if threshold is None:
+        return probabilities.argmax(1)
+    return torch.where(probabilities[:, positive] >= threshold, positive, 1 - positive)
+
+
+def classification_metrics(
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    medical: bool,
+    task: Task | None = None,
+    threshold: float | None = None,
+    patients: Tensor | None = None,
+) -> dict[str, float]:
+    """Accuracy and loss. `medical` adds balanced accuracy and AUC, and two classes add the diagnostic metrics too."""
+    loss = float(example_losses(logits, labels).mean())
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        return _multilabel_metrics(logits, labels.bool(), loss, medical=medical)
+    labels, binary = labels.flatten(), logits.shape[1] <= 2
+    if not medical and not binary:
+        return {"accuracy": float((logits.nan_to_num().argmax(1) == labels).float().mean()), "loss": loss}
+
+    probabilities, positive = class_probabilities(logits), task.positive if task else 1
+    predicted = decisions(probabilities, positive, threshold)
+    right, sizes = predicted == labels, labels.bincount()
     # A site may lack a class, and a class that is absent has no recall and no AUC.
-    present = [c for c in range(classes) if truth[:, c].any()]
-    mixed = [c for c in present if not truth[:, c].all()]
-    if labels.ndim == 1:
-        recalls = list(metrics.multiclass_recall(predicted, labels, classes, average=None)[present])
-    else:
-        recalls = [metrics.multiclass_recall(predicted[:, c], labels[:, c], 2) for c in mixed]
-    aucs = [metrics.binary_auroc(scores[:, c], truth[:, c]) for c in mixed]
-    means = {"balanced_accuracy": recalls, "auc": aucs}
-    return result | {name: float(sum(values) / len(values)) for name, values in means.items() if values}
+    recalls = (labels.bincount(right.double()) / sizes)[sizes > 0]
+    found = {"accuracy": float(right.float().mean()), "loss": loss, "balanced_accuracy": float(recalls.mean())}
+    if binary:
+        columns = (probabilities[:, positive], predicted == positive, labels == positive, patients)
+        return found | diagnostic_metrics(*(None if column is None else column.numpy() for column in columns))  # type: ignore[arg-type]
+    auc = mean_auc(probabilities.numpy(), (labels[:, None] == torch.arange(logits.shape[1])).numpy())
+    return found if auc is None else found | {"auc": auc}
+
+
+def _multilabel_metrics(logits: Tensor, truth: Tensor, loss: float, *, medical: bool) -> dict[str, float]:
+    right = (logits > 0) == truth
+    found = {"accuracy": float(right.float().mean()), "loss": loss}
+    if not medical or (auc := mean_auc(class_probabilities(logits, multilabel=True).numpy(), truth.numpy())) is None:
+        return found
+    recalls = [(right & side).sum(0) / side.sum(0) for side in (truth, ~truth)]
+    return found | {"balanced_accuracy": float(((recalls[0] + recalls[1]) / 2).nanmean()), "auc": auc}
 
 
 def held_out_metrics(evaluator: Scorer, weights: Tensor, data: FederatedData, processes: Processes) -> Metrics:
     """The global model on the test set and, in the first process, on each client's own."""
-    found: Metrics = {}
-    if data.test is not None:
-        found = {f"global/{name}": value for name, value in evaluator.score(weights, data.test, processes).items()}
+    test, client_tests = data.reported_tests()
+    threshold = _threshold(evaluator, weights, data, processes)
+
+    def scores(prefix: str, samples: Samples, among: Processes | None = None) -> Metrics:
+        predictions = evaluator.predict(weights, samples, among)
+        own = evaluator.score(weights, samples, among) if predictions is None or evaluator.own_step else {}
+        if predictions is not None:
+            medical = data.task is not None and data.task.medical
+            own |= classification_metrics(
+                *predictions, medical=medical, task=data.task, threshold=threshold, patients=samples.patients
+            )
+        return {f"{prefix}/{name}": value for name, value in own.items()}
+
+    found = scores("global", test, processes) if test is not None else {}
+    found |= {} if threshold is None else {"global/threshold": threshold}
     if processes.rank > 0:
         return found
-    by_client = {client: evaluator.score(weights, test) for client, test in data.client_tests.items()}
     if data.site_names:
-        for client, scores in by_client.items():
-            found |= {f"site/{data.site_names[client]}/{name}": value for name, value in scores.items()}
-    if accuracies := [scores["accuracy"] for scores in by_client.values() if "accuracy" in scores]:
+        prefixes = {client: f"site/{data.site_names[client]}" for client in client_tests}
+        for client, prefix in prefixes.items():
+            found |= scores(prefix, client_tests[client])
+        measured = [found.get(f"{prefix}/accuracy") for prefix in prefixes.values()]
+    else:
+        measured = _accuracies_in_one_pass(evaluator, weights, client_tests, data.task, threshold) or [
+            scores("own", samples).get("own/accuracy") for samples in client_tests.values()
+        ]
+    if accuracies := [accuracy for accuracy in measured if accuracy is not None]:
         found["clients/mean_accuracy"] = sum(accuracies) / len(accuracies)
         found["clients/worst_accuracy"] = min(accuracies)
     return found
+
+
+def _threshold(evaluator: Scorer, weights: Tensor, data: FederatedData, processes: Processes) -> float | None:
+    task = data.task
+    if task is None or task.sensitivity is None:
+        return None
+    predictions = None if data.validation is None else evaluator.predict(weights, data.validation, processes)
+    if predictions is None or predictions[0].shape[1] > 2:
+        raise UserError("data.sensitivity needs validation data, and a model whose forward gives one logit or two")
+    scores, ill = class_probabilities(predictions[0])[:, task.positive], predictions[1].flatten() == task.positive
+    if not ill.any():
+        raise UserError("data.sensitivity needs validation examples of the positive class, and there are none")
+    return threshold_for(task.sensitivity, scores.numpy(), ill.numpy())
+
+
+def _accuracies_in_one_pass(
+    evaluator: Scorer, weights: Tensor, tests: Mapping[int, Samples], task: Task | None, threshold: float | None
+) -> list[float | None]:
+    """Each client's accuracy, where their test sets are parts of one data set and the model is a classifier."""
+    parts = [part for part in tests.values() if isinstance(part, ArraySamples | DatasetSamples)]
+    sources = {id(part.arrays if isinstance(part, ArraySamples) else part.dataset) for part in parts}
+    if len(parts) < len(tests) or len(sources) != 1:
+        return []
+    predictions = evaluator.predict(weights, replace(parts[0], indices=torch.cat([part.indices for part in parts])))
+    if predictions is None:
+        return []
+    logits, labels = predictions
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        right = (logits > 0) == labels.bool()
+    else:
+        right = decisions(class_probabilities(logits), task.positive if task else 1, threshold) == labels.flatten()
+    return [float(own.float().mean()) for own in right.split([len(part) for part in parts])]

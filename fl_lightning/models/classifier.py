@@ -1,5 +1,6 @@
 """The default client: a classifier around any network."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -14,7 +15,15 @@ from fl_lightning.models.backbones import Backbone
 class Classifier(LightningModule):
     """Trains `network` by cross-entropy, or by binary cross-entropy where the labels are multi-label rows.
 
-    With a `backbone`, images pass through it first. A batch of flat rows is taken as its cached features.
+    Args:
+        network: Gives the logits.
+        backbone: Images pass through it first. A batch of flat rows is taken as its cached features.
+        optimizer: A new one is built in each round.
+        lr: By default 0.1 for SGD, and 0.001 otherwise.
+        momentum: Of SGD.
+        weight_decay: Of any optimizer.
+        class_weights: Multiplies each example's loss by its class's. The mean is not divided by the batch's weights,
+            so an example's gradient is its own, as DP-SGD needs.
     """
 
     def __init__(
@@ -26,10 +35,12 @@ class Classifier(LightningModule):
         lr: float | None = None,
         momentum: float = 0.0,
         weight_decay: float = 0.0,
+        class_weights: Sequence[float] | None = None,
     ) -> None:
         super().__init__()
         self.backbone = backbone
         self.network = network
+        self.class_weights = class_weights
         self.optimizer_class = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[optimizer]
         self.optimizer_options = {"lr": (0.1 if optimizer == "sgd" else 1e-3) if lr is None else lr}
         self.optimizer_options |= {"weight_decay": weight_decay} | (
@@ -44,15 +55,27 @@ class Classifier(LightningModule):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         inputs, labels = inputs_of(batch), labels_of(batch)
         assert labels is not None, "a classifier's batch needs labels"
-        loss = example_losses(self(inputs), labels.squeeze(1) if labels.ndim == 2 else labels).mean()
+        labels = labels.squeeze(1) if labels.ndim == 2 else labels
+        losses = example_losses(self(inputs), labels)
+        if self.class_weights is not None:
+            losses = losses * torch.tensor(self.class_weights, dtype=losses.dtype, device=losses.device)[labels]
+        loss = losses.mean()
         self.log("loss", loss)
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        return self.optimizer_class(trained, **self.optimizer_options, fused=True)
+        # Under mixed precision Lightning cannot clip the gradients of a fused optimizer.
+        fused = not getattr(self._trainer, "gradient_clip_val", None)
+        optimizer = self.optimizer_class(trained, **self.optimizer_options, fused=fused)
+        if self.optimizer_options.get("momentum"):
+            # Fused SGD leaves its buffers uninitialized if fp16 overflows in the first step.
+            for parameter in trained:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return optimizer
 
     def plain_network(self) -> nn.Module | None:
         """The network, if training is nothing but its cross-entropy: the engine may then take faster routes."""
         trains_backbone = self.backbone is not None and not self.backbone.frozen
-        return self.network if type(self) is Classifier and not trains_backbone else None
+        is_plain = type(self) is Classifier and not trains_backbone and self.class_weights is None
+        return self.network if is_plain else None

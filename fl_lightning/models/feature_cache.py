@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import time
 import uuid
 from pathlib import Path
 
@@ -14,10 +15,11 @@ log = logging.getLogger(__name__)
 
 IMAGES_PER_FILE = 256
 IMAGES_PER_PASS = 8
+SECONDS_BETWEEN_NOTICES = 10
 
 
-def cached_features(backbone: Backbone, pixels: Tensor, cache: Path) -> Tensor:
-    """The features of uint8 images (N, C, H, W).
+def cached_features(backbone: Backbone, pixels: Tensor, cache: Path, rows: Tensor | None = None) -> Tensor:
+    """The features of uint8 images (N, C, H, W), or of those at `rows`.
 
     Images are looked up by content, so any seed, split or subset shares one cache, and an interrupted
     pass goes on where it stopped.
@@ -29,12 +31,16 @@ def cached_features(backbone: Backbone, pixels: Tensor, cache: Path) -> Tensor:
         stored = torch.load(path, weights_only=True)
         known.update(zip(stored["keys"], stored["features"], strict=True))
 
-    keys = [_key(image) for image in pixels]
+    rows = torch.arange(len(pixels)) if rows is None else rows
+    keys = [_key(pixels[row]) for row in rows.tolist()]
     missing = [index for index, key in enumerate(keys) if key not in known]
+    next_notice = 0.0
     for start in range(0, len(missing), IMAGES_PER_FILE):
-        log.info("Computing backbone features, kept in %s: %d of %d", folder, start, len(missing))
+        if time.monotonic() > next_notice:
+            log.info("Computing backbone features, kept in %s: %d of %d", folder, start, len(missing))
+            next_notice = time.monotonic() + SECONDS_BETWEEN_NOTICES
         indices = missing[start : start + IMAGES_PER_FILE]
-        new_keys, features = [keys[index] for index in indices], _extract(backbone, pixels[indices])
+        new_keys, features = [keys[index] for index in indices], _extract(backbone, pixels[rows[indices]])
         partial = folder / f"{uuid.uuid4().hex}.part"
         torch.save({"keys": new_keys, "features": features}, partial)
         partial.replace(partial.with_suffix(".pt"))

@@ -78,6 +78,18 @@ def mlp(shape: Shape, classes: int, norm: str = "none") -> nn.Sequential:
     return nn.Sequential(nn.Flatten(), *first, *second, nn.Linear(64, classes))
 
 
+def linear(shape: Shape, classes: int, norm: str = "none") -> nn.Sequential:
+    """Logistic regression, from zero."""
+    return nn.Sequential(nn.Flatten(), *_norm(norm, math.prod(shape)), zero_head(math.prod(shape), classes))
+
+
+def zero_head(features: int, classes: int) -> nn.Linear:
+    head = nn.Linear(features, classes)
+    for parameter in head.parameters():
+        nn.init.zeros_(parameter)
+    return head
+
+
 class ResidualBlock(nn.Module):
     keeps_examples_apart = True
 
@@ -110,13 +122,17 @@ def resnet18(shape: Shape, classes: int, norm: str = "batch") -> nn.Sequential:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, classes))
 
 
-NETWORKS: dict[str, Callable[..., nn.Sequential]] = {each.__name__: each for each in (lenet5, vgg, resnet18, cnn, mlp)}
+NETWORKS: dict[str, Callable[..., nn.Sequential]] = {
+    build.__name__: build for build in (lenet5, vgg, resnet18, cnn, mlp, linear)
+}
 
 
 def build_network(name: str, shape: Shape, classes: int, norm: str | None = None) -> nn.Sequential:
     """`norm` is batch, group or none. By default each network has its usual one."""
     if name not in NETWORKS:
         raise unknown("model", name, NETWORKS)
-    if name != "mlp" and len(shape) != 3:
-        raise UserError(f"model {name} takes images, but an example has the shape {tuple(shape)}; use model.name=mlp")
+    if name not in ("mlp", "linear") and len(shape) != 3:
+        raise UserError(
+            f"model {name} takes images, but an example has the shape {tuple(shape)}; use model.name=mlp or linear"
+        )
     return NETWORKS[name](shape, classes, **({"norm": norm} if norm else {}))

@@ -42,3 +42,49 @@ def test_the_attack_sees_images_and_an_unfrozen_backbone_trains(backbone, cli):
     assert min(row["imprint/recovered"] for row in torch.load("attacked/checkpoint.ckpt")["history"]) > 0.8
     assert cli("train", *SMALL, *backbone, "model.frozen=false", "output_dir=tuned")[0] == 0
     assert summary("tuned")["comm/uplink_bytes"] > 10 * summary("attacked")["comm/uplink_bytes"]
+
+
+def tiny_model(kind, transformers):
+    vision = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    patches = vision | {"image_size": 32, "patch_size": 8}
+    square, cut = {"height": 32, "width": 32}, {"shortest_edge": 40}
+    if kind == "bgr":
+        config = transformers.MobileViTConfig(image_size=32, hidden_sizes=[8] * 3, neck_hidden_sizes=[8] * 7)
+        model = transformers.MobileViTModel(config)
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.Conv2d):
+                torch.nn.init.kaiming_normal_(layer.weight)
+            elif isinstance(layer, torch.nn.BatchNorm2d):
+                layer.reset_parameters()
+        return model, transformers.MobileViTImageProcessor(size=cut, crop_size=square)
+    if kind == "clip":
+        config = transformers.CLIPConfig(
+            text_config=vision | {"vocab_size": 9}, vision_config=patches, projection_dim=8
+        )
+        return transformers.CLIPModel(config), transformers.CLIPImageProcessor(size=cut, crop_size=square)
+    if kind == "mae":
+        return transformers.ViTMAEModel(transformers.ViTMAEConfig(**patches)), transformers.ViTImageProcessor(
+            size=square
+        )
+    model = transformers.ViTModel(transformers.ViTConfig(**patches))
+    processor = transformers.ViTImageProcessor(size=square, do_normalize=kind == "half")
+    return model.half() if kind == "half" else model, processor
+
+
+@pytest.mark.parametrize("kind", ["half", "unnormalized", "bgr", "mae", "clip"])
+def test_a_hugging_face_model_gets_its_own_preprocessing(kind):
+    model, processor = tiny_model(kind, pytest.importorskip("transformers"))
+    model.save_pretrained("folder")
+    processor.save_pretrained("folder")
+    # Fine noise on tinted images shows both aliasing and swapped channels.
+    images = (torch.rand(2, 3, 96, 120) * torch.tensor([255, 150, 60]).view(3, 1, 1)).byte()
+    backbone, seen = load_backbone("hf/folder").freeze(), []
+    backbone.body.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0]))
+    features = backbone(images / 127.5 - 1)
+    pixels = processor(list(images), return_tensors="pt")["pixel_values"]
+    assert (seen[0] - pixels).abs().max() < 0.03
+    model.float().eval().config.mask_ratio = 0.0
+    output = model.get_image_features(pixel_values=pixels) if kind == "clip" else model(pixels)
+    expected = output.last_hidden_state[:, 0] if kind == "mae" else getattr(output, "pooler_output", output)
+    assert torch.cosine_similarity(features, expected).min() > 0.999
+    assert torch.equal(features, backbone(images / 127.5 - 1))

@@ -13,13 +13,14 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+from torch import Tensor
 
 from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.engine.data.samples import ArraySamples
 
 History = Sequence[Mapping[str, Any]]
 
-NAMES = ("accuracy", "loss", "beta", "epsilon", "class_counts")
+NAMES = ("accuracy", "loss", "beta", "epsilon", "roc", "confusion", "class_counts")
 
 
 @contextmanager
@@ -100,4 +101,40 @@ def class_counts(data: FederatedData) -> bytes | None:
             axes.set_yticks(range(task.classes), [name[:30] for name in task.class_names])
         if 0 < len(data.site_names) <= 20:
             axes.set_xticks(range(len(clients)), [name[:30] for name in data.site_names], rotation=30, ha="right")
+    return png.getvalue()
+
+
+def roc(predictions: Mapping[str, tuple[Tensor, Tensor, Tensor]], positive: str) -> bytes | None:
+    """A curve for each label's (scores, called, ill), with a dot where the model's threshold puts it."""
+    from sklearn.metrics import roc_curve
+
+    mixed = {label: found for label, found in predictions.items() if found[2].any() and not found[2].all()}
+    if not mixed:
+        return None
+    title = f"Finding '{positive[:40]}' in the test set"
+    with drawing(title, "false alarms (1 - specificity)", "sensitivity") as (axes, png):
+        axes.plot([0, 1], [0, 1], ":", color="grey", label="chance")
+        for number, (label, (scores, called, ill)) in enumerate(mixed.items()):
+            false_alarms, sensitivity, _ = roc_curve(ill.numpy(), scores.numpy())
+            (line,) = axes.plot(false_alarms, sensitivity, label=label[:40], linewidth=1 if number else 2.5)
+            axes.plot(called[~ill].float().mean(), called[ill].float().mean(), "o", color=line.get_color())
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid(alpha=0.25)
+        legend_beside(axes)
+    return png.getvalue()
+
+
+def confusion(counts: Tensor, classes: Sequence[str]) -> bytes:
+    """`counts` has a row for each true class. A cell's shade is its share of that row."""
+    shares = (counts / counts.sum(1, keepdim=True).clamp(min=1)).numpy()
+    with drawing("Confusion matrix of the test set", "predicted", "true") as (axes, png):
+        axes.imshow(shares, aspect="auto", cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
+        if len(classes) <= 12:
+            names = [name[:30] for name in classes]
+            axes.set_xticks(range(len(names)), names, rotation=30, ha="right")
+            axes.set_yticks(range(len(names)), names)
+            for (row, column), count in np.ndenumerate(counts.numpy()):
+                colour = "white" if shares[row, column] > 0.5 else "black"
+                axes.text(column, row, str(count), ha="center", va="center", color=colour)
     return png.getvalue()

@@ -13,22 +13,24 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from torch import nn
 
 from fl_lightning.app.config.imports import import_class, instantiate
-from fl_lightning.app.config.schema import ClientSection, Config, FabricSection, values_of
-from fl_lightning.datamodules.files import FolderDataModule, NpzDataModule
+from fl_lightning.app.config.schema import ClientSection, Config, FabricSection, ModelSection, values_of
+from fl_lightning.app.run.launch import bound_tasks, cores_of_process
+from fl_lightning.datamodules.files import FolderDataModule, NpzDataModule, TableDataModule
 from fl_lightning.datamodules.named import NAMED, NamedDataModule
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.datamodules.wrapped import WrappedDataModule, infer_task
 from fl_lightning.engine.api.streams import Streams
-from fl_lightning.engine.data.federated import Federable, FederatedData, Task
+from fl_lightning.engine.data.federated import Federable, FederatedData
 from fl_lightning.engine.data.samples import ArraySamples
 from fl_lightning.errors import UserError, unknown
-from fl_lightning.models import NETWORKS, Classifier, build_network
-from fl_lightning.models.backbones import HUBS, Backbone, load_backbone
+from fl_lightning.models import Classifier
+from fl_lightning.models.backbones import Backbone
+from fl_lightning.models.building import build_classifier, check_model_name
 from fl_lightning.models.feature_cache import cached_features
 
 log = logging.getLogger(__name__)
 
-OWN_DATA = {"npz": NpzDataModule, "folder": FolderDataModule}
+OWN_DATA = {"npz": NpzDataModule, "folder": FolderDataModule, "table": TableDataModule}
 COLLECTIVE_TIMEOUT = timedelta(hours=24)
 """The other processes wait in a collective while the first one scores an attack."""
 
@@ -43,14 +45,14 @@ def uses_gpu(accelerator: str) -> bool:
 
 def build_fabric(section: FabricSection) -> Fabric:
     cores, on_gpu = count_cores(), uses_gpu(section.accelerator)
-    available = torch.cuda.device_count() if on_gpu else cores
+    available = torch.cuda.device_count() if on_gpu else cores * bound_tasks(cores)
     devices = max(available, 1) if section.devices == "auto" else section.devices
     # CPU processes can share a core, and two are allowed anywhere so that a multi-process set-up can be tried.
     if devices > (available if on_gpu else max(available, 2)):
         kind = "GPUs" if on_gpu else "CPU cores"
         raise UserError(f"fabric.devices is {devices}, but this machine has {available} {kind}")
     if section.threads or (devices > 1 and "OMP_NUM_THREADS" not in os.environ):
-        torch.set_num_threads(section.threads or max(cores // devices, 1))
+        torch.set_num_threads(section.threads or cores_of_process(cores, devices))
     try:
         return Fabric(
             accelerator="cuda" if on_gpu else "cpu",
@@ -67,13 +69,8 @@ def check_names(config: Config) -> None:
     """Catches a misspelt name before any data is read."""
     if config.data.class_path is None and config.data.name not in (*NAMED, *OWN_DATA):
         raise unknown("data set", config.data.name, [*NAMED, *OWN_DATA])
-    name = config.model.name
-    if (
-        config.model.class_path is None
-        and name not in NETWORKS
-        and not name.startswith(tuple(f"{hub}/" for hub in HUBS))
-    ):
-        raise unknown("model", name, [*NETWORKS, *(f"{hub}/NAME" for hub in HUBS)])
+    if config.model.class_path is None:
+        check_model_name(config.model.name)
 
 
 def build_data(config: Config, *, hold_out: bool = True) -> FederatedData:
@@ -103,42 +100,43 @@ def build_module(config: Config, data: FederatedData, device: torch.device) -> L
     section = config.model
     recipe = {name: getattr(config.client, name) for name in ("optimizer", "lr", "momentum", "weight_decay")}
     if section.class_path is not None:
-        kind = import_class(section.class_path, (LightningModule, nn.Module), "model")
-        Streams(config.seed).seed_globals("model")
-        built = instantiate(kind, section.init_args, "model")
-        if not isinstance(built, LightningModule):
-            return Classifier(built, **recipe)
-        if any(value != getattr(ClientSection(), name) for name, value in recipe.items()):
-            log.info("%s has its own optimizer: client.optimizer, lr and the like are not used.", kind.__name__)
-        return built
+        return _own_module(config, data, recipe)
     task = data.task = data.task or infer_task(data)
+    if section.name == ModelSection.name and config.data.name == "table" and len(task.input_shape) == 1:
+        log.info("The table holds features and no images, so the model is linear; model.name=mlp is the other choice.")
+        section.name = "linear"
     Streams(config.seed).seed_globals("model")
-    if section.name in NETWORKS:
-        return Classifier(build_network(section.name, task.input_shape, task.classes, section.norm), **recipe)
-    backbone = load_backbone(section.name, section.input_size).eval()
-    head = _head(backbone, task)
-    if section.frozen:
-        _attach_features(backbone.freeze().to(device), data, Path(section.feature_cache).expanduser())
-    return Classifier(head, backbone=backbone.train(), **recipe)
+    shape = {"norm": section.norm, "frozen": section.frozen, "input_size": section.input_size}
+    module = build_classifier(section.name, task, **shape, **recipe)
+    if module.backbone is not None and module.backbone.frozen:
+        _attach_features(module.backbone.to(device), data, Path(section.feature_cache).expanduser())
+    return module
 
 
-def _head(backbone: Backbone, task: Task) -> nn.Sequential:
-    if len(task.input_shape) != 3:
-        raise UserError(f"a pretrained backbone takes images, but an example has the shape {task.input_shape}")
-    try:
-        with torch.no_grad():
-            features = backbone(torch.zeros(1, *task.input_shape)).shape[1]
-    except (AssertionError, ValueError, RuntimeError) as error:
-        raise UserError(f"the backbone cannot take these images at {backbone.size} px: {error}") from error
-    head = nn.Linear(features, task.classes)
-    for parameter in head.parameters():
-        nn.init.zeros_(parameter)
-    return nn.Sequential(head)
+def _own_module(config: Config, data: FederatedData, recipe: dict[str, Any]) -> LightningModule:
+    assert config.model.class_path is not None
+    kind = import_class(config.model.class_path, (LightningModule, nn.Module), "model")
+    Streams(config.seed).seed_globals("model")
+    built = instantiate(kind, config.model.init_args, "model")
+    class_weights = data.task.class_weights if data.task else None
+    if not isinstance(built, LightningModule):
+        return Classifier(built, class_weights=class_weights, **recipe)
+    if class_weights is not None:
+        raise UserError(
+            f"data.class_weights cannot reach the loss of {kind.__name__}; weigh it in training_step, as"
+            " (weights[labels] * losses).mean()"
+        )
+    if any(value != getattr(ClientSection(), name) for name, value in recipe.items()):
+        log.info("%s has its own optimizer: client.optimizer, lr and the like are not used.", kind.__name__)
+    return built
 
 
 def _attach_features(backbone: Backbone, data: FederatedData, cache: Path) -> None:
-    sets = [each for each in data.sets() if isinstance(each, ArraySamples)]
+    sets = [samples for samples in data.sets() if isinstance(samples, ArraySamples)]
     for arrays in data.arrays():
-        rows = torch.cat([each.indices for each in sets if each.arrays is arrays]).unique()
-        features = cached_features(backbone, arrays.inputs[rows], cache)
+        rows = torch.cat([samples.indices for samples in sets if samples.arrays is arrays]).unique()
+        try:
+            features = cached_features(backbone, arrays.inputs, cache, rows)
+        except OSError as error:
+            raise UserError(f"cannot keep features in {cache}: {error}; set model.feature_cache") from error
         arrays.features = features.new_zeros(len(arrays.inputs), features.shape[1]).index_copy_(0, rows, features)

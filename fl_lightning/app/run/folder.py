@@ -52,9 +52,9 @@ def default_path(name: str) -> Path:
 def strict(value: Any) -> Any:
     """The value with NaN and infinities as None, which is all that JSON has for them."""
     if isinstance(value, dict):
-        return {name: strict(each) for name, each in value.items()}
+        return {name: strict(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [strict(each) for each in value]
+        return [strict(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -83,6 +83,18 @@ class RunFolder:
         return self.path / "checkpoint.ckpt"
 
     @property
+    def model(self) -> Path:
+        return self.path / "model.pt"
+
+    @property
+    def description(self) -> Path:
+        return self.path / "model.json"
+
+    @property
+    def fingerprint(self) -> Path:
+        return self.path / "data.sha256"
+
+    @property
     def media(self) -> Path:
         return self.path / "media"
 
@@ -96,7 +108,13 @@ class RunFolder:
         return folder
 
     def check_unused(self) -> None:
-        if self.path.is_file() or (self.path.is_dir() and any(each.name != LOCK for each in self.path.iterdir())):
+        try:
+            used = self.path.is_file() or (
+                self.path.is_dir() and any(file.name != LOCK for file in self.path.iterdir())
+            )
+        except OSError as error:
+            raise UserError(f"cannot write to {self.path}: {error.strerror}; choose another output_dir") from error
+        if used:
             raise UserError(
                 f"{self.path} already exists and is never overwritten; choose another output_dir, or --resume it"
             )

@@ -27,9 +27,12 @@ def summarize(outcome: Outcome, finished: bool) -> dict[str, Any]:
 def _findings(outcome: Outcome, metrics: dict[str, Any]) -> list[Finding]:
     if not outcome.history:
         return []
-    found = [Finding("Global model", _quality(metrics, "global") + f" after {metrics['round']} rounds.")]
+    overall = f"{_quality(metrics, 'global')} after {metrics['round']} rounds.{_diagnostics(metrics, 'global')}"
+    found = [Finding("Global model", overall)]
     sites = [name.removesuffix("/loss") for name in metrics if name.startswith("site/") and name.endswith("/loss")]
-    found += [Finding(f"Site {site.removeprefix('site/')}", _quality(metrics, site) + ".") for site in sites]
+    for site in sites:
+        text = f"{_quality(metrics, site)}.{_diagnostics(metrics, site)}"
+        found.append(Finding(f"Site {site.removeprefix('site/')}", text))
     if "clients/worst_accuracy" in metrics and not sites:
         mean, worst = metrics["clients/mean_accuracy"], metrics["clients/worst_accuracy"]
         found.append(Finding("Clients", f"{mean:.1%} accurate on their own test sets; the worst has {worst:.1%}."))
@@ -46,6 +49,23 @@ def _quality(metrics: dict[str, Any], prefix: str) -> str:
     if f"{prefix}/accuracy" not in metrics:
         return f"Loss {metrics[f'{prefix}/loss']:.4g}" if f"{prefix}/loss" in metrics else "Not evaluated"
     text = f"{metrics[f'{prefix}/accuracy']:.1%} accurate"
-    if f"{prefix}/auc" in metrics:
-        text += f" (balanced {metrics[f'{prefix}/balanced_accuracy']:.1%}, AUC {metrics[f'{prefix}/auc']:.3f})"
+    if f"{prefix}/auc" in metrics and f"{prefix}/balanced_accuracy" in metrics:
+        auc = "" if f"{prefix}/auc_low" in metrics else f", AUC {metrics[f'{prefix}/auc']:.3f}"
+        text += f" (balanced {metrics[f'{prefix}/balanced_accuracy']:.1%}{auc})"
+    return text
+
+
+def _diagnostics(metrics: dict[str, Any], prefix: str) -> str:
+    """The sentences on sensitivity, specificity and AUC, where there are two classes."""
+    own = {name.removeprefix(f"{prefix}/"): value for name, value in metrics.items() if name.startswith(f"{prefix}/")}
+    text = ""
+    for rate, side in (("sensitivity", "positives"), ("specificity", "negatives")):
+        if f"{rate}_low" in own:
+            counts = f"{own[f'true_{side}']:.0f} of {own[side]:.0f} {side}"
+            interval = f"95% interval {own[f'{rate}_low']:.1%} to {own[f'{rate}_high']:.1%}"
+            text += f" {rate.capitalize()} {own[rate]:.1%} ({counts}; {interval})."
+    if "auc_low" in own:
+        text += f" AUC {own['auc']:.3f} ({own['auc_low']:.3f} to {own['auc_high']:.3f})."
+    if "threshold" in own:
+        text += f" The threshold, {own['threshold']:.3g}, was chosen on validation data."
     return text

@@ -1,6 +1,7 @@
 """The `train` command: from a config to a run folder."""
 
 import logging
+import math
 import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -12,7 +13,9 @@ from fl_lightning.app.config.files import leaves, load_layers, merged, read_yaml
 from fl_lightning.app.config.schema import Config, values_of
 from fl_lightning.app.run.exit_status import is_first_process
 from fl_lightning.app.run.folder import RunFolder, default_path, locked
+from fl_lightning.app.run.launch import check_launcher
 from fl_lightning.errors import RunError, UserError
+from fl_lightning.files import write_file
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +75,7 @@ def run(config: Config, folder: RunFolder | None, *, name: str = "run", resuming
     from fl_lightning.app.reporters.terminal import TerminalReporter
     from fl_lightning.app.reporters.weights_and_biases import WandbReporter, resolve_mode
     from fl_lightning.app.run import assembly
+    from fl_lightning.app.run.fingerprint import check_same_data, fingerprint_of
     from fl_lightning.engine.federation import Federation
     from fl_lightning.engine.options import LocalWork
     from fl_lightning.engine.round.composition import Composition
@@ -84,9 +88,13 @@ def run(config: Config, folder: RunFolder | None, *, name: str = "run", resuming
         if is_first_process():
             resolve_mode(config.wandb)
         fabric = assembly.build_fabric(config.fabric)
+        check_launcher(getattr(fabric.strategy, "num_processes", 1), config.fabric.num_nodes)
         data = assembly.build_data(config)
         if resuming and config.data.decide_from == "all":
             data.decided_by_training = None
+        fingerprint = fingerprint_of(data)
+        if folder and resuming:
+            check_same_data(folder, fingerprint, config.data.class_path or config.data.root)
         module = assembly.build_module(config, data, fabric.device)
         federation = Federation(
             **values_of(config.federation),
@@ -108,8 +116,9 @@ def run(config: Config, folder: RunFolder | None, *, name: str = "run", resuming
         if not resuming:
             stack.enter_context(locked(folder.path))
             folder.check_unused()
+        write_file(folder.fingerprint, f"{fingerprint}\n".encode())
         reporters = [
-            FolderReporter(folder, config, module, data),
+            FolderReporter(folder, config, module, data, lambda samples: loop.evaluator.predict(loop.weights, samples)),
             WandbReporter(folder, config, private_data=data.private),
             TerminalReporter(config.federation.rounds),
         ]
@@ -123,3 +132,5 @@ def run(config: Config, folder: RunFolder | None, *, name: str = "run", resuming
         for finding in outcome.findings:
             if finding.alarm:
                 raise RunError(finding.text)
+        if not math.isfinite(outcome.metrics.get("global/loss", 0)):
+            raise RunError("the global model's test loss is not finite; lower federation.server_lr or client.lr")

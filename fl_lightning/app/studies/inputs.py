@@ -23,8 +23,13 @@ def _parts(config: Mapping[str, Any]) -> Iterator[object]:
             module = inspect.getmodule(import_class(value, object, key.removesuffix(".class_path")))
             if source := getattr(module, "__file__", None):
                 yield Path(source).read_bytes()
+    root = Path(values.get("data.root", "data")).expanduser()
     if values.get("data.name") in ("npz", "folder"):
-        root = Path(values.get("data.root", "data")).expanduser()
         for path in (root, *sorted(root.rglob("*"))):
             if path.is_file():
                 yield str(path.relative_to(root)), path.stat().st_size, path.stat().st_mtime_ns
+    elif values.get("data.name") == "table":
+        from fl_lightning.datamodules.tables.catalogue import files_behind
+
+        for path in files_behind(root, config["data"].get("columns") or {}, config["data"].get("encoding")):
+            yield path.name, path.stat().st_size, path.stat().st_mtime_ns

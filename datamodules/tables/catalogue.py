@@ -1,0 +1,175 @@
+"""A data set's tables as a corpus."""
+
+import logging
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from fl_lightning.datamodules.corpus import Corpus, Source
+from fl_lightning.datamodules.folder_tree import SPLIT_NAMES
+from fl_lightning.datamodules.images.files import ImageFiles
+from fl_lightning.datamodules.options import DataOptions
+from fl_lightning.datamodules.records import Record, corpus_of, folded
+from fl_lightning.datamodules.tables import cells
+from fl_lightning.datamodules.tables.features import FeatureRows
+from fl_lightning.datamodules.tables.layout import USUAL_NAMES, TableFile, feature_names, roles_of, table_files
+from fl_lightning.datamodules.tables.paths import FileFinder
+from fl_lightning.datamodules.tables.sheet import Row, Sheet, read_sheet
+from fl_lightning.errors import UserError
+
+log = logging.getLogger(__name__)
+
+MOST_CLASSES = 1000
+
+
+def table_catalogue(root: Path, options: DataOptions) -> Corpus:
+    """The rows of the tables at `root`, checked but not decoded."""
+    files = table_files(root)
+    sheets = _sheets(files, options.columns, options.encoding)
+    roles = roles_of(sheets, options.columns)
+    for role, column in roles[0].items():
+        if role not in options.columns:
+            name = sheets[0].header[column]
+            log.info("The column '%s' is taken as the %s; data.columns.%s sets another, or null.", name, role, role)
+    records = _one_spelling(
+        [
+            _record(file, sheet, row, own, with_patient=options.patient_ids != "none")
+            for file, sheet, own in zip(files, sheets, roles, strict=True)
+            for row in sheet.rows
+        ]
+    )
+    source: Source
+    if "image" in roles[0]:
+        paths = [path for sheet, own in zip(sheets, roles, strict=True) for path in listed_files(sheet, own)]
+        records, source = _image_records(records, paths, options)
+    else:
+        for name in options.categorical:
+            sheets[0].column(name)
+        source = FeatureRows.of(sheets, feature_names(sheets, roles, options.ignore), options.decimal)
+    if options.patient_ids != "none" and any("patient" in own for own in roles):
+        _check_patients(records)
+    _check_sites(records)
+    return corpus_of(records, source, options, _classes(records, root))
+
+
+def files_behind(root: Path, columns: Mapping[str, str | None], encoding: str | None) -> list[Path]:
+    """The tables at `root`, and the images that they list."""
+    sheets = _sheets(table_files(root), columns, encoding)
+    pairs = zip(sheets, roles_of(sheets, columns), strict=True)
+    images = [path for sheet, roles in pairs if "image" in roles for path in listed_files(sheet, roles)]
+    return [sheet.path for sheet in sheets] + images
+
+
+def listed_files(sheet: Sheet, roles: Mapping[str, int]) -> list[Path]:
+    finder, paths = FileFinder(sheet.path.parent), []
+    for row in sheet.rows:
+        try:
+            if not (listed := cells.identifier(row.cells[roles["image"]])):
+                raise ValueError(f"it names no file in column '{sheet.header[roles['image']]}'")
+            paths.append(finder.find(listed, row.cells[roles["site"]] if "site" in roles else None))
+        except ValueError as error:
+            raise UserError(f"{sheet.origin(row)}: {error}") from error
+    return paths
+
+
+def _sheets(files: Sequence[TableFile], columns: Mapping[str, str | None], encoding: str | None) -> list[Sheet]:
+    landmarks = [label] if (label := columns.get("label")) else USUAL_NAMES["label"]
+    return [read_sheet(file.path, landmarks, encoding) for file in files]
+
+
+def _record(file: TableFile, sheet: Sheet, row: Row, roles: Mapping[str, int], *, with_patient: bool) -> Record:
+    origin = sheet.origin(row)
+    given = {role: row.cells[column] for role, column in roles.items()}
+    # A finding may be a minus sign.
+    if given["label"] != "-" and cells.is_missing(given["label"]):
+        given["label"] = ""
+    for role in ("label", "site", "split"):
+        if given.get(role) == "":
+            raise UserError(f"{origin} has no {role} in column '{sheet.header[roles[role]]}'; give one, or remove it")
+    split = SPLIT_NAMES.get(folded(given["split"])) if "split" in given else file.split or "train"
+    if split is None:
+        raise UserError(f"{origin}: the split '{given['split']}' is none of train, val and test")
+    try:
+        patient = given.get("patient", "") if with_patient else ""
+        return Record(
+            origin=origin,
+            label=cells.plain(given["label"]),
+            split=split,
+            site=cells.plain(given["site"]) if "site" in given else file.site,
+            patient=None if cells.is_missing(patient) else cells.identifier(patient),
+        )
+    except ValueError as error:
+        raise UserError(f"{origin}: {error}") from error
+
+
+def _one_spelling(records: Sequence[Record]) -> list[Record]:
+    """Classes and sites that differ only in letter case or spacing take their most common spelling."""
+    labels = _spellings(record.label for record in records)
+    sites = _spellings(record.site for record in records if record.site)
+    return [replace(record, label=labels[record.label], site=sites.get(record.site or "")) for record in records]
+
+
+def _spellings(names: Iterable[str]) -> dict[str, str]:
+    counts, usual = Counter(names), dict[str, str]()
+    return {name: usual.setdefault(folded(name), name) for name, _ in counts.most_common()}
+
+
+def _image_records(
+    records: Sequence[Record], paths: Sequence[Path], options: DataOptions
+) -> tuple[list[Record], ImageFiles]:
+    """One record for each file, with the patient from its DICOM header where the table names none."""
+    distinct: dict[str, tuple[Record, Path]] = {}
+    for record, path in zip(records, paths, strict=True):
+        first, _ = distinct.setdefault(os.path.realpath(path), (record, path))
+        for role in ("label", "split", "site", "patient"):
+            if folded(getattr(first, role) or "") != folded(getattr(record, role) or ""):
+                raise UserError(f"the image {path} is listed under two {role}s: at {first.origin}, and {record.origin}")
+    if repeats := len(records) - len(distinct):
+        log.warning("%d rows repeat an earlier one, and are left out.", repeats)
+    kept = [record for record, _ in distinct.values()]
+    files = ImageFiles([path for _, path in distinct.values()], [record.origin for record in kept])
+    if options.patient_ids != "none":
+        kept = [replace(record, patient=record.patient or files.patient_id(row)) for row, record in enumerate(kept)]
+    return kept, files
+
+
+def _check_patients(records: Sequence[Record]) -> None:
+    spellings: dict[str, dict[str, str]] = defaultdict(dict)
+    for record in records:
+        if record.patient is None:
+            raise UserError(
+                f"{record.origin} has no patient id, and other rows have; give one, as it decides the split"
+            )
+        spellings[record.patient.lstrip("0")].setdefault(record.patient, record.origin)
+    if alike := next((list(origins.values()) for origins in spellings.values() if len(origins) > 1), None):
+        log.warning(
+            "The patient ids at %s and %s differ only in leading zeros, and are taken as two patients. If a"
+            " spreadsheet dropped the zeros, export that column as text.",
+            *alike[:2],
+        )
+
+
+def _check_sites(records: Sequence[Record]) -> None:
+    if any(record.site for record in records) and (lost := next((r for r in records if not r.site), None)):
+        raise UserError(f"{lost.origin} has no site, and other rows have")
+
+
+def _classes(records: Sequence[Record], root: Path) -> list[str]:
+    trained = {record.label for record in records if record.split == "train"}
+    if not trained:
+        raise UserError(f"{root} has no rows in the train split")
+    for record in records:
+        if record.label not in trained:
+            raise UserError(f"{record.origin}: class '{record.label}' has no training examples; is it misspelt?")
+    if not 2 <= len(trained) <= MOST_CLASSES:
+        raise UserError(
+            f"{root} has {len(trained)} distinct labels, and a classifier needs from 2 to {MOST_CLASSES}; is"
+            " data.columns.label right?"
+        )
+    counts = Counter(record.label for record in records)
+    if len(records) >= 20 * len(counts) and (lone := next((r for r in records if counts[r.label] == 1), None)):
+        log.warning("%s is the only row of class '%s'; is it misspelt?", lone.origin, lone.label)
+    numbered = all(name.removeprefix("-").isdecimal() for name in trained)
+    return sorted(trained, key=int) if numbered else sorted(trained, key=str.casefold)

@@ -1,0 +1,115 @@
+"""Works out which files hold a data set's tables, and which of their columns has which role."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fl_lightning.datamodules.folder_tree import IMAGE_SUFFIXES, SPLIT_NAMES, name_of, visible
+from fl_lightning.datamodules.images.dicom import DICOM_SUFFIXES
+from fl_lightning.datamodules.options import COLUMN_ROLES
+from fl_lightning.datamodules.tables.sheet import TABLE_SUFFIXES, Sheet, column_key
+from fl_lightning.errors import UserError
+
+log = logging.getLogger(__name__)
+
+USUAL_NAMES = {
+    "label": ("label", "class", "target", "finding", "diagnosis"),
+    "image": ("image", "file", "file_name", "file_path", "path", "image_file", "image_name", "image_path"),
+    "patient": ("patient", "patient_id", "subject", "subject_id", "mrn"),
+    "site": ("site",),
+    "split": ("split",),
+}
+"""The columns that are taken for a role that `data.columns` leaves open."""
+ROW_NUMBERS = ("", "#", "id", "index", "row", "unnamed:0")
+"""The keys of columns that count the rows, and are no features."""
+
+
+@dataclass(frozen=True)
+class TableFile:
+    path: Path
+    site: str | None = None
+    split: str | None = None
+
+
+def table_files(root: Path) -> list[TableFile]:
+    """`root` is a table, a folder with one, or a folder of site folders with one each."""
+    if not root.is_dir():
+        if not root.exists():
+            raise UserError(f"{root} does not exist; set data.root to a CSV or Excel file, or to site folders with one")
+        return [TableFile(root)]
+    by_folder = {folder: tables_in(folder) for folder in visible(root) if folder.is_dir()}
+    filled = {folder: tables for folder, tables in by_folder.items() if tables}
+    if len(filled) < 2 and (own := tables_in(root)):
+        return _one_set(own, None)
+    if not filled:
+        raise UserError(f"there is no CSV or Excel file in {root}, nor in a site folder inside it")
+    for folder in sorted(by_folder.keys() - filled.keys()):
+        log.warning("The folder %s has no table, and is no site.", folder)
+    if all(folder.name.casefold() in SPLIT_NAMES and len(tables) == 1 for folder, tables in filled.items()):
+        return [TableFile(tables[0], split=SPLIT_NAMES[folder.name.casefold()]) for folder, tables in filled.items()]
+    return [table for folder, tables in filled.items() for table in _one_set(tables, name_of(folder.name))]
+
+
+def tables_in(folder: Path) -> list[Path]:
+    """Leaves out Excel's lock files, and what `predict` writes."""
+    tables = [path for path in visible(folder) if path.suffix.lower() in TABLE_SUFFIXES]
+    return [path for path in tables if not path.name.startswith(("~$", "predictions"))]
+
+
+def _one_set(tables: Sequence[Path], site: str | None) -> list[TableFile]:
+    if all(path.stem.casefold() in SPLIT_NAMES for path in tables) and len(tables) > 1:
+        return [TableFile(path, site, SPLIT_NAMES[path.stem.casefold()]) for path in tables]
+    if len(tables) > 1:
+        raise UserError(f"both {tables[0]} and {tables[1]} could be the table; keep one, or name them train and test")
+    return [TableFile(tables[0], site)]
+
+
+def roles_of(sheets: Sequence[Sheet], given: Mapping[str, str | None]) -> list[dict[str, int]]:
+    """For each sheet, the column of each role that it has."""
+    roles: list[dict[str, int]] = [{} for _ in sheets]
+    taken = {column_key(name) for name in given.values() if name}
+    for role in COLUMN_ROLES:
+        usual = [name for name in USUAL_NAMES[role] if column_key(name) not in taken]
+        names = usual if role not in given else [name] if (name := given[role]) else []
+        for sheet, own in zip(sheets, roles, strict=True):
+            found = [column for name in names if (column := sheet.find(name)) is not None]
+            if role == "image" and role not in given:
+                found = columns_of_file_names(sheet) or found
+            if len(found) > 1:
+                first, second = (sheet.header[column] for column in found[:2])
+                raise UserError(f"{sheet.path}: '{first}' or '{second}' could be the {role}; set data.columns.{role}")
+            own |= {role: found[0]} if found else {}
+        _check_role(role, given.get(role), sheets, roles)
+    return roles
+
+
+def _check_role(role: str, given: str | None, sheets: Sequence[Sheet], roles: Sequence[Mapping[str, int]]) -> None:
+    having = [sheet.header[own[role]] for sheet, own in zip(sheets, roles, strict=True) if role in own]
+    # A site's folder can name the site, and its DICOM headers the patient.
+    needed = not having if role in ("site", "patient") else True
+    if needed and (name := given or next(iter(having), "label" if role == "label" else None)):
+        for sheet, own in zip(sheets, roles, strict=True):
+            if role not in own:
+                sheet.column(name)
+
+
+def columns_of_file_names(sheet: Sheet) -> list[int]:
+    suffixes = tuple(IMAGE_SUFFIXES | DICOM_SUFFIXES)
+    return [
+        column for row in sheet.rows[:1] for column, cell in enumerate(row.cells) if cell.lower().endswith(suffixes)
+    ]
+
+
+def feature_names(sheets: Sequence[Sheet], roles: Sequence[Mapping[str, int]], ignore: Sequence[str]) -> list[str]:
+    """The columns with no role, in an order that does not depend on the files'."""
+    for name in ignore:
+        if all(sheet.find(name) is None for sheet in sheets):
+            sheets[0].column(name)
+    left_out = {*ROW_NUMBERS, *map(column_key, ignore)}
+    names: dict[str, str] = {}
+    for sheet, own in zip(sheets, roles, strict=True):
+        for column, key in enumerate(sheet.keys):
+            if column not in own.values() and key not in left_out:
+                names.setdefault(key, sheet.header[column])
+    return [names[key] for key in sorted(names)]

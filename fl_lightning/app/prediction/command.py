@@ -1,0 +1,49 @@
+"""The `predict` command: a run's model on raw files, into a CSV file."""
+
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from fl_lightning.app.reports.tables import csv_bytes
+from fl_lightning.errors import UserError
+from fl_lightning.files import write_file
+
+log = logging.getLogger(__name__)
+
+HEADER = ("input", "prediction")
+
+
+def predict(run: str, inputs: Sequence[str], output: str | None) -> None:
+    names = (Path("predictions.csv" if number == 1 else f"predictions-{number}.csv") for number in itertools.count(1))
+    target = Path(output).expanduser() if output else next(name for name in names if not name.exists())
+    _check_target(target)
+
+    from fl_lightning.app.prediction.model import load_model
+
+    model = load_model(run)
+    found = model.predict(inputs)
+    columns = [f"probability of {name}" if name in HEADER else name for name in found.classes]
+    rows = zip(found.inputs, found.predictions, found.probabilities.tolist(), strict=True)
+    write_file(target, csv_bytes([*HEADER, *columns], ([name, chosen, *row] for name, chosen, row in rows)))
+    for statement in model.privacy:
+        log.info("Privacy of the model: %s", statement["sentence"])
+    counts = ", ".join(f"{count} {name or 'none'}" for name, count in Counter(found.predictions).most_common(10))
+    print(f"{len(found.inputs)} predictions are in {target}: {counts}")
+
+
+def _check_target(target: Path) -> None:
+    """Earlier predictions are replaced, but no other file: it may be the user's table of labels."""
+    try:
+        if target.is_dir() or not target.parent.is_dir():
+            raise UserError(f"--output must be a file in a folder that exists, got {target}")
+        if target.exists():
+            with target.open("rb") as file:
+                start = file.read(100)
+            if start and not start.startswith(",".join(HEADER).encode()):
+                raise UserError(
+                    f"{target} exists and holds no predictions, so it is not replaced; choose another --output"
+                )
+    except OSError as error:
+        raise UserError(f"cannot write to {target}: {error.strerror}") from error

@@ -1,0 +1,106 @@
+"""Reads raw files as a run read its own."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_lightning.datamodules.corpus import Source
+from fl_lightning.datamodules.folder_tree import images_below, name_of, visible
+from fl_lightning.datamodules.images.arrays import ImageArrays, channels_last
+from fl_lightning.datamodules.images.files import ImageFiles
+from fl_lightning.datamodules.images.reading import ImageReading
+from fl_lightning.datamodules.npz import SPLITS, feature_rows, find_array, load_arrays
+from fl_lightning.datamodules.options import DataOptions
+from fl_lightning.datamodules.tables.catalogue import listed_files
+from fl_lightning.datamodules.tables.features import FeatureReading, FeatureRows
+from fl_lightning.datamodules.tables.layout import USUAL_NAMES, columns_of_file_names, table_files, tables_in
+from fl_lightning.datamodules.tables.sheet import TABLE_SUFFIXES, read_sheet
+from fl_lightning.errors import UserError
+
+BATCH_SIZE = 128
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some named inputs, each read when its batch is due."""
+
+    names: Sequence[str]
+    source: Source | Tensor
+    reading: Any = None
+
+    def batches(self) -> Iterator[Tensor]:
+        for rows in torch.arange(len(self.names)).split(BATCH_SIZE):
+            if isinstance(self.source, Tensor):
+                yield self.source[rows]
+            else:
+                yield self.source.read(rows, self.reading, DataOptions.cache)
+
+
+def parts_of(path: Path, preprocessing: Mapping[str, Any], table: Mapping[str, Any]) -> list[Part]:
+    """The inputs in an image file, a folder of images, a table, site folders with tables, or a `.npz` file."""
+    if not path.exists():
+        raise UserError(f"the input {path} does not exist")
+    kind, suffix = preprocessing["kind"], path.suffix.lower()
+    if suffix == ".npz" and kind != "features":
+        return _array_parts(path, preprocessing)
+    if kind == "rows":
+        raise UserError(f"this model was trained on an array of features, and takes a .npz file; got {path}")
+    if kind == "features":
+        return _feature_parts(path, FeatureReading.from_dict(preprocessing), table)
+    reading = ImageReading.from_dict(preprocessing)
+    if not path.is_dir():
+        is_table = suffix in (*TABLE_SUFFIXES, ".txt")
+        return [_listed(path, reading, table) if is_table else Part([_name(path)], ImageFiles([path]), reading)]
+    if paths := images_below(path):
+        return [Part([_name(image) for image in paths], ImageFiles(paths), reading)]
+    if not any(tables_in(folder) for folder in (path, *visible(path)) if folder.is_dir()):
+        raise UserError(f"there are no images in {path}")
+    return [_listed(file.path, reading, table) for file in table_files(path)]
+
+
+def _listed(path: Path, reading: ImageReading, table: Mapping[str, Any]) -> Part:
+    columns = table["columns"]
+    names = [name for name in (columns.get("image"), *USUAL_NAMES["image"]) if name]
+    sheet = read_sheet(path, [*names, columns.get("label") or "label"], table["encoding"])
+    named = [column for name in names if (column := sheet.find(name)) is not None]
+    found = named + columns_of_file_names(sheet) if columns.get("image") else columns_of_file_names(sheet) + named
+    roles = {"image": found[0] if found else sheet.column(names[0])}
+    if (site := sheet.find(columns.get("site") or "site")) is not None:
+        roles["site"] = site
+    files = ImageFiles(listed_files(sheet, roles), [sheet.origin(row) for row in sheet.rows])
+    return Part([row.cells[roles["image"]] for row in sheet.rows], files, reading)
+
+
+def _feature_parts(path: Path, reading: FeatureReading, table: Mapping[str, Any]) -> list[Part]:
+    names = [feature.name for feature in reading.features]
+    sheets = [read_sheet(file.path, names, table["encoding"]) for file in table_files(path)]
+    rows = FeatureRows.of(sheets, names, table["decimal"])
+    return [Part([name_of(origin) for origin in rows.origins], rows, reading)]
+
+
+def _array_parts(path: Path, preprocessing: Mapping[str, Any]) -> list[Part]:
+    """The file's test images or, where it has none, whichever it has."""
+    arrays = load_arrays(path, DataOptions.cache)
+    found = [name for split in reversed(SPLITS) if (name := find_array(arrays, split, "inputs", path))]
+    if not found and len(arrays) != 1:
+        raise UserError(f"{path} holds {', '.join(arrays) or 'nothing'}; name the array to predict `images`")
+    name = (found or list(arrays))[0]
+    array = np.atleast_1d(arrays[name])
+    names = [f"{name}[{row}]" for row in range(len(array))]
+    wants_rows = preprocessing["kind"] == "rows"
+    if not len(array) or array.dtype.kind not in "buif" or array.ndim < 2 or wants_rows != (array.ndim == 2):
+        raise UserError(
+            f"{path}: {name} has the shape {array.shape}, unlike the examples that the model was trained on"
+        )
+    if wants_rows:
+        return [Part(names, feature_rows(array, path))]
+    return [Part(names, ImageArrays([channels_last(array, path)], path), ImageReading.from_dict(preprocessing))]
+
+
+def _name(path: Path) -> str:
+    return name_of(path.as_posix())

@@ -1,0 +1,49 @@
+"""Builds a shipped model by its name, to fit a task."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from fl_lightning.engine.data.federated import Task
+from fl_lightning.errors import UserError, unknown
+from fl_lightning.models.backbones import HUBS, Backbone, load_backbone
+from fl_lightning.models.classifier import Classifier
+from fl_lightning.models.networks import NETWORKS, build_network, zero_head
+from fl_lightning.models.scattering import Scattering
+
+
+def check_model_name(name: str) -> None:
+    if name not in (*NETWORKS, "scattering") and not name.startswith(tuple(f"{hub}/" for hub in HUBS)):
+        raise unknown("model", name, [*NETWORKS, "scattering", *(f"{hub}/NAME" for hub in HUBS)])
+
+
+def build_classifier(
+    name: str, task: Task, *, norm: str | None = None, frozen: bool = True, input_size: int | None = None, **recipe: Any
+) -> Classifier:
+    """A network, or a linear head on fixed or pretrained features.
+
+    Args:
+        name: As the config's `model.name`.
+        task: Gives the input's shape, the classes and their weights.
+        norm: A network's normalization layers.
+        frozen: Whether a pretrained backbone keeps its weights.
+        input_size: The side that a backbone sees.
+        **recipe: `Classifier`'s optimizer settings.
+    """
+    recipe |= {"class_weights": task.class_weights}
+    if name in NETWORKS:
+        return Classifier(build_network(name, task.input_shape, task.classes, norm), **recipe)
+    if len(task.input_shape) != 3:
+        raise UserError(f"model {name} takes images, but an example has the shape {task.input_shape}")
+    backbone = Scattering(input_size) if name == "scattering" else load_backbone(name, input_size).eval()
+    head = zero_head(_feature_count(backbone, task), task.classes)
+    return Classifier(nn.Sequential(head), backbone=(backbone.freeze() if frozen else backbone).train(), **recipe)
+
+
+def _feature_count(backbone: Backbone, task: Task) -> int:
+    try:
+        with torch.no_grad():
+            return backbone(torch.zeros(1, *task.input_shape)).shape[1]
+    except (AssertionError, AttributeError, TypeError, ValueError, RuntimeError) as error:
+        raise UserError(f"the backbone cannot take these images at {backbone.size} px: {error}") from error

@@ -1,0 +1,183 @@
+import csv
+import io
+import random
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pytest
+import torch
+from PIL import Image
+
+from fl_lightning.datamodules import TableDataModule
+from fl_lightning.datamodules.tables import cells
+from fl_lightning.errors import UserError
+
+RNG = np.random.default_rng(0)
+HEADER = ["Patient ID", "hospital", "weight", "ward", "finding"]
+ROWS = [
+    [
+        f"{n // 2:04}",
+        ["Zürich", "north"][n % 2],
+        None if n % 7 == 0 else 990.25 + n,
+        "AB"[n % 3 > 0],
+        ["bénin", "malin"][n // 2 % 2],
+    ]
+    for n in range(120)
+]
+COLUMNS = {"label": "finding", "patient": "patient_id", "site": "hospital"}
+
+
+def text_of(rows, separator=",", number="{}".format, missing=""):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows(
+        [missing if cell is None else number(cell) if isinstance(cell, float) else cell for cell in row] for row in rows
+    )
+    return text.getvalue()
+
+
+def table(content, name="table.csv", **options):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return TableDataModule(root=name, **{"columns": COLUMNS} | options)
+
+
+def assert_same(found, expected):
+    assert (found.class_names, found.site_names) == (expected.class_names, expected.site_names)
+    for name, split in expected.splits().items():
+        torch.testing.assert_close(vars(found.splits()[name]), vars(split), rtol=0, atol=0)
+
+
+def german(value):
+    return f"{value:,}".translate(str.maketrans(",.", ".,"))
+
+
+SHOUTED = [
+    [cell.upper() if isinstance(cell, str) and n % 5 == 0 else cell for cell in row] for n, row in enumerate(ROWS)
+]
+EXPORTS = {
+    "german": text_of([HEADER, *ROWS], ";", german).encode("cp1252"),
+    "unicode text": text_of([HEADER, *ROWS], "\t", missing="N/A").encode("utf-16"),
+    "thousands": text_of([HEADER, *ROWS], number="{:,}".format, missing="?").encode("utf-8-sig"),
+    "title": text_of([["finding"], ["Export, all wards"], [], HEADER, *ROWS[:9], [""] * 5, HEADER, *ROWS[9:], []], ";"),
+    "case": text_of([[f" {name.upper()}" for name in HEADER], *SHOUTED]),
+    "columns": text_of([["", *row[::-1], ""] for row in [HEADER, *ROWS]]),
+    "ids as formulas": text_of([HEADER, *([f'="{row[0]}"', *row[1:]] for row in ROWS)]),
+}
+
+
+@pytest.mark.parametrize("export", EXPORTS)
+def test_a_table_as_spreadsheets_export_it_reads_as_a_clean_one(export):
+    assert_same(table(EXPORTS[export]).corpus, table(text_of([HEADER, *ROWS])).corpus)
+
+
+def test_a_workbook_reads_as_its_csv():
+    book = openpyxl.Workbook()
+    book.active.append(["Read me"])
+    sheet = book.create_sheet("data")
+    for row in [["Findings"], [], HEADER, *ROWS]:
+        sheet.append(row)
+    book.save("table.xlsx")
+    assert_same(TableDataModule(root="table.xlsx", columns=COLUMNS).corpus, table(text_of([HEADER, *ROWS])).corpus)
+
+
+def test_features_are_encoded_by_the_held_out_rows_alone():
+    rows = [["split", "age", "ward", "label"], ["train", "50", "b", "0"], ["train", "", "unseen", "1.0"]]
+    rows += [
+        ["train", "1e9", "", "1"],
+        *(["test", age, ward, "1"] for age, ward in zip(["20", "40", "20", "40", ""], "aabbb", strict=True)),
+    ]
+    train = table(text_of(rows), columns={}).corpus.train
+    assert train.inputs.tolist() == [[2, 0, 0, 1], [0, 1, 0, 0], [6, 0, 0, 0]] and train.labels.tolist() == [0, 1, 1]
+
+
+def test_names_and_ids_never_become_features():
+    rows = [[*HEADER, "name", "id"], *([*row, f"Person {n}", str(n)] for n, row in enumerate(ROWS))]
+    features = table(text_of(rows)).federate(2, 0).preprocessing["features"]
+    assert [feature["name"] for feature in features] == ["ward", "weight"]
+
+
+def test_any_number_survives_any_way_of_writing_it():
+    rng = random.Random(0)
+    for _ in range(300):
+        values = [round(rng.uniform(-1, 1) * 10 ** rng.randint(0, 7), rng.randint(1, 4)) for _ in range(5)] + [0.5]
+        write = rng.choice([repr, german, "{:,}".format, lambda x: german(x).replace(".", "\N{NO-BREAK SPACE}")])
+        texts = [write(value) for value in values]
+        assert [cells.number(text, cells.decimal_mark(texts, ";")) for text in texts] == values
+
+
+def changed(row, column, value):
+    rows = [list(cells) for cells in [HEADER, *ROWS]]
+    rows[row - 1][column] = value
+    return text_of(rows)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (changed(1, 4, "findings"), "table.csv, row 1: unknown column 'finding'; did you mean 'findings'"),
+        (changed(1, 0, "person"), "table.csv: unknown column 'patient_id'"),
+        (changed(1, 3, "Finding"), "2 columns named"),
+        (changed(5, 4, "?"), "table.csv, row 5 has no label"),
+        (changed(5, 0, ""), "row 5 has no patient id"),
+        (changed(5, 0, "1.23457E+11"), "row 5: a spreadsheet has rounded"),
+        (changed(6, 2, "heavy"), "row 6: 'heavy' in column 'weight' is no number"),
+        (changed(7, 4, "a,b").replace('"', ""), "row 7 has 6 cells"),
+        (changed(7, 1, "OPEN").replace("OPEN", '"open'), "row 7 runs on"),
+        (text_of([HEADER, *ROWS], ";", lambda _: "1.234"), r"row 3: '1\.234' may be 1\.234 or 1234; set data\.decimal"),
+        (text_of([HEADER]), "no rows below its header"),
+        ("", "is empty"),
+        (bytes(range(256)), "is not text"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) and len(value) < 99 else "",
+)
+def test_a_bad_table_is_refused_with_its_file_and_row(content, cause):
+    with pytest.raises(UserError, match=cause):
+        table(content).federate(2, 0)
+
+
+def image_table(rows, folder="site", **options):
+    Path(folder, "scans").mkdir(parents=True, exist_ok=True)
+    for number in range(4):
+        Image.fromarray(np.full((4, 4), 50 * number, np.uint8)).save(f"{folder}/scans/00{number}.png")
+    header = ["file", "label", "split", "patient"]
+    return table(text_of([header, *rows]), f"{folder}/list.csv", columns={}, **options)
+
+
+LISTED = [[f"scans/00{n}.png", "ab"[n % 2], "test" if n == 3 else "train", f"p{n}"] for n in range(4)]
+
+
+@pytest.mark.parametrize(
+    "path", [r"scans\001.png", r"D:\Study\SCANS\001.PNG", "./scans/001.png", "001.png", "001", "1"]
+)
+def test_a_file_is_found_however_its_path_is_written(path):
+    train = image_table([LISTED[0], [path, *LISTED[1][1:]], *LISTED[2:]]).corpus.train
+    assert train.inputs[:, 0, 0, 0].tolist() == [0, 50, 100]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (["scans/009.png", "a", "train", "p9"], r"list.csv, row 6: the file 'scans/009.png' does not exist"),
+        (["masks/001.png", "a", "train", "p9"], "row 6: the file 'masks/001.png' does not exist"),
+        ([r"scans\001.png", "a", "train", "p1"], "001.png is listed under two labels: at .*row 3, and .*row 6"),
+        (["broken.dcm", "a", "train", "p9"], r"list.csv, row 6: cannot read the image .*broken\.dcm"),
+        (["broken.dcm", "a", "test", "P1"], "one patient is in two splits: train at .*row 3, and test at .*row 6"),
+        (["broken.dcm", "a", "later", "p9"], "row 6: the split 'later'"),
+        (["broken.dcm", "c", "test", "p9"], "row 6: class 'c' has no training examples"),
+    ],
+)
+def test_a_bad_list_of_images_is_refused_with_its_row(row, cause):
+    module = image_table([*LISTED, row])
+    Path("site/broken.dcm").write_bytes(bytes(128) + b"DICM" + bytes(range(90)))
+    with pytest.raises(UserError, match=cause):
+        module.federate(1, 0)
+
+
+def test_sites_that_number_their_own_patients_can_say_so():
+    image_table(LISTED, "sites/a")
+    image_table([[*row[:3], f"p{3 - n}"] for n, row in enumerate(LISTED)], "sites/b")
+    with pytest.raises(UserError, match="patient_ids=per_site"):
+        TableDataModule(root="sites").federate(2, 0)
+    data = TableDataModule(root="sites", patient_ids="per_site").federate(9, 0)
+    assert data.site_names == ("a", "b") and len(torch.cat([client.patients for client in data.clients]).unique()) == 6
