@@ -74,7 +74,9 @@ class FederatedDataModule(DataOptions, LightningDataModule):
         whole_test = self._samples(corpus.test) if corpus.test else None
         validation = self._samples(corpus.validation) if corpus.validation else None
         public, test = take_public(validation, whole_test)
-        shares, tests, whole_tests = [], {}, {}
+        shares: list[Samples] = []
+        tests: dict[int, Samples] = {}
+        whole_tests: dict[int, Samples] = {}
         for client, part in enumerate(self._parts(clients, seed)):
             patients = None if corpus.train.patients is None else corpus.train.patients[part]
             kept, held = trim(part, client, self, seed, patients)
@@ -88,7 +90,7 @@ class FederatedDataModule(DataOptions, LightningDataModule):
             clients=shares,
             test=test,
             public=public,
-            client_tests=dict(tests),
+            client_tests=tests,
             site_names=corpus.site_names if self.by_site else (),
             task=self.task,
             private=corpus.private,

@@ -92,7 +92,7 @@ def _array(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path, cache:
             return np.lib.format.read_array(file, allow_pickle=False)
         chunks = iter(lambda: file.read(storage.CHUNK_VALUES), b"")
         unpacked = storage.mapped(chunks, member.file_size, cache, (storage.file_identity(path), member.filename))
-    return np.load(unpacked.filename, mmap_mode="r", allow_pickle=False)
+    return np.load(str(unpacked.filename), mmap_mode="r", allow_pickle=False)
 
 
 def _pairs(arrays: dict[str, np.ndarray], path: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:

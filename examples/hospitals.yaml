@@ -4,4 +4,4 @@ model: {name: scattering}
 federation: {rounds: 30, aggregator: fedavgm}
 client: {steps: 1, batch_size: 100000, lr: 20}
 callbacks:
-  dp_sgd: {target_epsilon: 3, clip: 0.3}
+  dp_sgd: {unit: patient, target_epsilon: 3, clip: 0.3}

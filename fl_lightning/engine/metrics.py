@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -101,9 +102,10 @@ def held_out_metrics(evaluator: Scorer, weights: Tensor, data: FederatedData, pr
         own = evaluator.score(weights, samples, among) if predictions is None or evaluator.own_step else {}
         if predictions is not None:
             medical = data.task is not None and data.task.medical
-            own |= classification_metrics(
-                *predictions, medical=medical, task=data.task, threshold=threshold, patients=samples.patients
-            )
+            measure = partial(classification_metrics, *predictions, medical=medical, task=data.task)
+            # What the module logs itself stands. The rest of its score knew neither the threshold nor the patients.
+            logged = dict(own.items() - measure().items()) if own else {}
+            own = measure(threshold=threshold, patients=samples.patients) | dict(sorted(logged.items()))
         return {f"{prefix}/{name}": value for name, value in own.items()}
 
     found = scores("global", test, processes) if test is not None else {}
@@ -144,7 +146,7 @@ def _accuracies_in_one_pass(
     """Each client's accuracy, where their test sets are parts of one data set and the model is a classifier."""
     parts = [part for part in tests.values() if isinstance(part, ArraySamples | DatasetSamples)]
     sources = {id(part.arrays if isinstance(part, ArraySamples) else part.dataset) for part in parts}
-    if len(parts) < len(tests) or len(sources) != 1:
+    if evaluator.own_step or len(parts) < len(tests) or len(sources) != 1:
         return []
     predictions = evaluator.predict(weights, replace(parts[0], indices=torch.cat([part.indices for part in parts])))
     if predictions is None:

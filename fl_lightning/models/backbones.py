@@ -89,7 +89,7 @@ class Backbone(nn.Module):
 
 
 class _PooledOutput(nn.Module):
-    def __init__(self, model: nn.Module, *, pooled: bool) -> None:
+    def __init__(self, model: Any, *, pooled: bool) -> None:
         super().__init__()
         self.model = model
         self.pooled = pooled
@@ -109,7 +109,7 @@ class _PooledOutput(nn.Module):
         """A masked autoencoder shuffles its patches by random noise, unless it is given some that is in order."""
         if "noise" not in inspect.signature(self.model.forward).parameters:
             return {}
-        patches = (pixels.shape[-1] // self.model.config.patch_size) ** 2  # type: ignore[operator, union-attr]
+        patches = (pixels.shape[-1] // self.model.config.patch_size) ** 2
         return {"noise": torch.arange(patches, device=pixels.device).expand(len(pixels), -1)}
 
 

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from fl_lightning.engine.data.batches import inputs_of, labels_of
+from fl_lightning.engine.data.batches import all_inputs_of, labels_of
 from fl_lightning.engine.evaluation import example_losses
 from fl_lightning.models.backbones import Backbone
 
@@ -47,16 +47,20 @@ class Classifier(LightningModule):
             {"momentum": momentum} if optimizer == "sgd" else {}
         )
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, *more: Any) -> Tensor:
         if self.backbone is not None and inputs.ndim == 4:
             inputs = self.backbone(inputs)
-        return self.network(inputs)
+        return self.network(inputs, *more)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        inputs, labels = inputs_of(batch), labels_of(batch)
+        logits, labels = self(*all_inputs_of(batch).values()), labels_of(batch)
         assert labels is not None, "a classifier's batch needs labels"
         labels = labels.squeeze(1) if labels.ndim == 2 else labels
-        losses = example_losses(self(inputs), labels)
+        if logits.shape[1:] in ((), (1,)):
+            # A network of the user's own may give one logit for two classes.
+            losses = example_losses(logits.view(-1, 1), labels.view(-1, 1))
+        else:
+            losses = example_losses(logits, labels)
         if self.class_weights is not None:
             losses = losses * torch.tensor(self.class_weights, dtype=losses.dtype, device=losses.device)[labels]
         loss = losses.mean()

@@ -9,17 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from fl_lightning.app.config.imports import import_class, instantiate
 from fl_lightning.app.prediction.description import read_description
 from fl_lightning.app.prediction.inputs import parts_of
 from fl_lightning.app.run.folder import RunFolder
+from fl_lightning.engine.data.batches import inputs_of
 from fl_lightning.engine.data.federated import Task
 from fl_lightning.engine.data.samples import scaled
-from fl_lightning.engine.evaluation import logits_of
+from fl_lightning.engine.lightning_classes import MODULES
+from fl_lightning.engine.local.stand_in import StandInTrainer, transferred
 from fl_lightning.engine.metrics import class_probabilities, decisions
+from fl_lightning.engine.outputs import logits_of
 from fl_lightning.errors import UserError
 from fl_lightning.models import Classifier
 from fl_lightning.models.building import build_classifier
@@ -97,17 +99,19 @@ class StoredModel:
     def _logits(self, batch: Tensor, task: Task) -> Tensor:
         if batch.shape[1:] != task.input_shape:
             raise UserError(f"an input has the shape {tuple(batch.shape[1:])}, and the model takes {task.input_shape}")
-        module, like = self.module, next(self.module.parameters())
+        module: Any = self.module
+        like = next(module.parameters())
         inputs = scaled(batch).to(like)
-        if isinstance(module, LightningModule):
+        if isinstance(module, MODULES):
             # A module may do some of its preprocessing in these hooks, which expect labels too.
             labels = torch.zeros((len(batch), task.classes) if task.multilabel else len(batch), dtype=torch.long)
-            inputs = module.on_after_batch_transfer(module.on_before_batch_transfer((inputs, labels), 0), 0)[0]
+            with StandInTrainer(training=False).driving(module):
+                inputs = inputs_of(transferred(module, (inputs, labels), device=like.device, dtype=like.dtype))
         if isinstance(module, Classifier) and module.backbone is not None and module.backbone.frozen:
             inputs = torch.cat([module.backbone(part) for part in inputs.split(8)])
         precision = self._description["precision"]
         with torch.autocast(like.device.type, AUTOCAST.get(precision), enabled=precision in AUTOCAST):
-            logits = logits_of(module, inputs)  # type: ignore[arg-type]
+            logits = logits_of(module, inputs)
         if logits is None:
             raise UserError(
                 f"{type(module).__name__} has no forward that takes the inputs alone and gives class scores"
@@ -132,7 +136,7 @@ def load_model(run: str | PathLike) -> StoredModel:
     description = read_description(folder)
     with torch.random.fork_rng(devices=[]):
         module = _untrained(description)
-    holder = module if isinstance(module, LightningModule) else Classifier(module)
+    holder = module if isinstance(module, MODULES) else Classifier(module)
     if description["precision"] == "64-true":
         holder.double()
     try:
@@ -145,7 +149,8 @@ def load_model(run: str | PathLike) -> StoredModel:
 def _task_of(description: Mapping[str, Any]) -> Task | None:
     if (task := description["task"]) is None:
         return None
-    return Task(**{key: tuple(value) if isinstance(value, list) else value for key, value in task.items()})
+    fields: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in task.items()}
+    return Task(**fields)
 
 
 def _untrained(description: Mapping[str, Any]) -> nn.Module:
@@ -156,7 +161,7 @@ def _untrained(description: Mapping[str, Any]) -> nn.Module:
         name = f"{section['name'].partition('/')[0]}/{source}" if source else section["name"]
         return build_classifier(name, task, **{key: section[key] for key in ("norm", "frozen", "input_size")})
     module = instantiate(_own_class(section["class_path"], source), section["init_args"], "model")
-    if isinstance(module, LightningModule):
+    if isinstance(module, MODULES):
         module.setup("fit")
         module.configure_model()
     return module

@@ -4,12 +4,12 @@ import logging
 import os
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.fabric import Fabric
 from lightning.fabric.strategies import DDPStrategy
-from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch import LightningModule
 from torch import nn
 
 from fl_lightning.app.config.imports import import_class, instantiate
@@ -20,8 +20,10 @@ from fl_lightning.datamodules.named import NAMED, NamedDataModule
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.datamodules.wrapped import WrappedDataModule, infer_task
 from fl_lightning.engine.api.streams import Streams
+from fl_lightning.engine.data.batches import BatchParts
 from fl_lightning.engine.data.federated import Federable, FederatedData
 from fl_lightning.engine.data.samples import ArraySamples
+from fl_lightning.engine.lightning_classes import DATA_MODULES, MODULES
 from fl_lightning.errors import UserError, unknown
 from fl_lightning.models import Classifier
 from fl_lightning.models.backbones import Backbone
@@ -79,14 +81,15 @@ def build_data(config: Config, *, hold_out: bool = True) -> FederatedData:
     source: Any
     if section.class_path is not None:
         Streams(config.seed).seed_globals("data module")
-        source = instantiate(import_class(section.class_path, LightningDataModule, "data"), section.init_args, "data")
+        source = instantiate(import_class(section.class_path, DATA_MODULES, "data"), section.init_args, "data")
         if not isinstance(source, Federable):
             source = WrappedDataModule(source=source, **options)
     elif section.name in OWN_DATA:
         source = OWN_DATA[section.name](**options, hold_out=hold_out)
     else:
         source = NamedDataModule(name=section.name, **options)
-    data, federation = source.federate(config.federation.clients, config.seed), config.federation
+    with _batch_parts(config).applied():
+        data, federation = source.federate(config.federation.clients, config.seed), config.federation
     if section.partition == "auto":
         section.partition = "natural" if getattr(source, "by_site", False) else "iid"
     if len(data.clients) != federation.clients:
@@ -101,25 +104,30 @@ def build_module(config: Config, data: FederatedData, device: torch.device) -> L
     recipe = {name: getattr(config.client, name) for name in ("optimizer", "lr", "momentum", "weight_decay")}
     if section.class_path is not None:
         return _own_module(config, data, recipe)
-    task = data.task = data.task or infer_task(data)
+    with _batch_parts(config).applied():
+        task = data.task = data.task or infer_task(data)
     if section.name == ModelSection.name and config.data.name == "table" and len(task.input_shape) == 1:
         log.info("The table holds features and no images, so the model is linear; model.name=mlp is the other choice.")
         section.name = "linear"
     Streams(config.seed).seed_globals("model")
-    shape = {"norm": section.norm, "frozen": section.frozen, "input_size": section.input_size}
+    shape: dict[str, Any] = {"norm": section.norm, "frozen": section.frozen, "input_size": section.input_size}
     module = build_classifier(section.name, task, **shape, **recipe)
     if module.backbone is not None and module.backbone.frozen:
         _attach_features(module.backbone.to(device), data, Path(section.feature_cache).expanduser())
     return module
 
 
+def _batch_parts(config: Config) -> BatchParts:
+    return BatchParts(config.client.batch_inputs, config.client.batch_labels)
+
+
 def _own_module(config: Config, data: FederatedData, recipe: dict[str, Any]) -> LightningModule:
     assert config.model.class_path is not None
-    kind = import_class(config.model.class_path, (LightningModule, nn.Module), "model")
+    kind = import_class(config.model.class_path, (*MODULES, nn.Module), "model")
     Streams(config.seed).seed_globals("model")
     built = instantiate(kind, config.model.init_args, "model")
     class_weights = data.task.class_weights if data.task else None
-    if not isinstance(built, LightningModule):
+    if not isinstance(built, MODULES):
         return Classifier(built, class_weights=class_weights, **recipe)
     if class_weights is not None:
         raise UserError(
@@ -128,7 +136,7 @@ def _own_module(config: Config, data: FederatedData, recipe: dict[str, Any]) -> 
         )
     if any(value != getattr(ClientSection(), name) for name, value in recipe.items()):
         log.info("%s has its own optimizer: client.optimizer, lr and the like are not used.", kind.__name__)
-    return built
+    return cast(LightningModule, built)
 
 
 def _attach_features(backbone: Backbone, data: FederatedData, cache: Path) -> None:
