@@ -37,9 +37,9 @@ def measure(name: str, folder: Path, *settings: str, cap: int | None = None) -> 
     limit = (lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))) if cap else None
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, preexec_fn=limit)
     _, status, usage = os.wait4(process.pid, 0)
-    seconds = usage.ru_utime + usage.ru_stime
+    cost = f"peak {usage.ru_maxrss / 1024:.0f} MiB, {usage.ru_utime + usage.ru_stime:.0f} s of CPU"
     print(
-        f"{name}: status {os.waitstatus_to_exitcode(status)}, peak {usage.ru_maxrss / 1024:.0f} MiB, {seconds:.0f} s of CPU",
+        f"{name}: status {os.waitstatus_to_exitcode(status)}, {cost}",
         flush=True,
     )
 
