@@ -35,8 +35,6 @@ class FederatedDataModule(DataOptions, LightningDataModule):
     """
 
     batch_size: int = setting(64, "Batch size of the loaders for a stock Trainer", at_least=1)
-    hold_out: bool = True
-    """Whether to cut a test set from data that has none. Off for data that a model was trained on elsewhere."""
 
     def __post_init__(self) -> None:
         LightningDataModule.__init__(self)
@@ -54,7 +52,7 @@ class FederatedDataModule(DataOptions, LightningDataModule):
     def corpus(self) -> Corpus:
         """The examples that a run uses, with `test` as the split that is reported."""
         has_own_load = getattr(self.load, "__func__", None) is not FederatedDataModule.load
-        return prepare(self.load() if has_own_load else self.catalogue(), self, hold_out=self.hold_out)
+        return prepare(self.load() if has_own_load else self.catalogue(), self)
 
     @property
     def task(self) -> Task:

@@ -15,7 +15,7 @@ from fl_lightning.datamodules.splitting import fitted, read
 
 def folder_catalogue(root: Path, options: DataOptions) -> Corpus:
     """The tree's images, not decoded yet. DICOM files give their patients."""
-    entries = scan(root)
+    entries = scan(root, options.fewest_classes)
     files = ImageFiles([entry.path for entry in entries])
     records = [
         Record(

@@ -28,7 +28,7 @@ class Entry:
     label: str
 
 
-def scan(root: Path) -> list[Entry]:
+def scan(root: Path, fewest_classes: int = 2) -> list[Entry]:
     """Every image below `root`. Names that differ only in letter case or Unicode form are one site or class."""
     if not root.is_dir():
         raise UserError(f"the image folder {root} does not exist; set data.root to a tree of {LAYOUTS}")
@@ -50,16 +50,16 @@ def scan(root: Path) -> list[Entry]:
     if len(shapes) > 1:
         first, second = list(shapes.values())[:2]
         raise UserError(f"the folder tree is ambiguous: {first} and {second} are laid out differently; use {LAYOUTS}")
-    _check_classes(entries, root)
+    _check_classes(entries, root, fewest_classes)
     _report_empty_folders(root, paths, set(spelling))
     return entries
 
 
-def _check_classes(entries: list[Entry], root: Path) -> None:
+def _check_classes(entries: list[Entry], root: Path, fewest: int) -> None:
     labels = {entry.label for entry in entries}
     if sum(label.casefold() in SPLIT_NAMES for label in labels) > 1:
         raise UserError(f"the train and test folders in {root} have no class folders; expected {LAYOUTS}")
-    if len(labels) < 2:
+    if len(labels) < fewest:
         raise UserError(f"{root} has one class, '{labels.pop()}'; a classifier needs at least two")
     trained = {entry.label for entry in entries if entry.split == "train"}
     if missing := sorted(labels - trained):

@@ -37,7 +37,7 @@ def npz_catalogue(path: Path, options: DataOptions) -> Corpus:
     """The file's examples. Images are not converted yet."""
     arrays = load_arrays(path, options.cache)
     pairs = _pairs(arrays, path)
-    all_labels, names = _labels([labels for _, labels in pairs.values()], path)
+    all_labels, names = _labels([labels for _, labels in pairs.values()], path, options.fewest_classes)
     raw, source = [inputs for inputs, _ in pairs.values()], None
     if any(array.dtype.kind not in "buif" for array in raw):
         raise UserError(f"{path}: the images must be finite numbers")
@@ -121,7 +121,7 @@ def _pairs(arrays: dict[str, np.ndarray], path: Path) -> dict[str, tuple[np.ndar
     return pairs
 
 
-def _labels(splits: list[np.ndarray], path: Path) -> tuple[list[torch.Tensor], tuple[str, ...]]:
+def _labels(splits: list[np.ndarray], path: Path, fewest: int) -> tuple[list[torch.Tensor], tuple[str, ...]]:
     splits = [_texts(split) if split.dtype.kind == "S" else split for split in splits]
     labels = np.concatenate([split.reshape(len(split), -1) for split in splits])
     if labels.shape[1] > 1:
@@ -135,7 +135,7 @@ def _labels(splits: list[np.ndarray], path: Path) -> tuple[list[torch.Tensor], t
         raise UserError(f"{path}: labels must be class names or whole numbers")
     else:
         names, ids = np.unique(labels.astype(np.int64).ravel(), return_inverse=True)
-    if not 2 <= len(names) <= MAX_CLASSES:
+    if not fewest <= len(names) <= MAX_CLASSES:
         raise UserError(f"{path} has {len(names)} distinct labels; a classifier needs from 2 to {MAX_CLASSES}")
     parts = torch.from_numpy(ids.astype(np.int64)).split([len(split) for split in splits])
     return list(parts), tuple(str(name) for name in names)

@@ -46,6 +46,12 @@ class DataOptions(Settings):
     class_weights: Literal["balanced"] | dict[str, float] | None = setting(
         None, "Each class's weight in the loss, by name; balanced takes them from held-out data"
     )
+    hold_out: bool = True
+    """Off for one client's data that a model was trained on elsewhere: no test set is cut, and one class is enough."""
+
+    @property
+    def fewest_classes(self) -> int:
+        return 2 if self.hold_out else 1
 
     def __post_init__(self) -> None:
         # YAML reads a class named yes or true as a switch.

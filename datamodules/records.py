@@ -14,6 +14,9 @@ from fl_lightning.errors import UserError
 
 log = logging.getLogger(__name__)
 
+TYPED = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2014", "''\"\"---", "\u200b\ufeff")
+"""Curly quotation marks and dashes as they were typed, without the spaces that have no width."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
@@ -26,8 +29,8 @@ class Record:
 
 
 def folded(name: str) -> str:
-    """The same for names that differ only in letter case, spacing or Unicode form."""
-    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+    """The same for names that differ only in letter case, spacing, Unicode form or a word processor's marks."""
+    return " ".join(unicodedata.normalize("NFKC", name).translate(TYPED).casefold().split())
 
 
 def corpus_of(records: Sequence[Record], source: Source, options: DataOptions, classes: Sequence[str]) -> Corpus:

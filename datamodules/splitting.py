@@ -20,24 +20,24 @@ VALIDATION_FRACTION = 0.1
 DECIDED_BY_ALL = "with data.decide_from=all they decide the split and the scale; set data.decide_from=held_out"
 
 
-def prepare(corpus: Corpus, options: DataOptions, *, hold_out: bool = True) -> Corpus:
+def prepare(corpus: Corpus, options: DataOptions) -> Corpus:
     """The decoded examples that a run uses, with `test` as the split that is reported.
 
-    Without `hold_out`, no split is cut from the training set, and there may be no test set.
+    Without `options.hold_out`, no split is cut from the training set, and there may be no test set.
     """
     if corpus.private and options.decide_from == "all":
         corpus = replace(read(fitted(corpus, options), options), decided_by_training=DECIDED_BY_ALL)
-    if hold_out and corpus.test is None and corpus.validation is None:
+    if options.hold_out and corpus.test is None and corpus.validation is None:
         corpus = _hold_out(corpus, "test", TEST_FRACTION, options)
     corpus = fitted(corpus, options)
 
     if corpus.test is None and options.evaluate_on == "test":
         corpus = replace(corpus, validation=None, test=corpus.validation)
-    if hold_out and corpus.validation is None and (options.evaluate_on == "validation" or options.sensitivity):
+    if options.hold_out and corpus.validation is None and (options.evaluate_on == "validation" or options.sensitivity):
         corpus = _hold_out(corpus, "validation", VALIDATION_FRACTION, options)
     if options.evaluate_on == "validation":
         corpus = replace(corpus, validation=None, test=corpus.validation)
-    if hold_out:
+    if options.hold_out:
         _check_enough(corpus, options)
         corpus = replace(corpus, decided_by_training=corpus.decided_by_training or _lone_class(corpus))
 

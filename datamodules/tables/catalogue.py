@@ -51,7 +51,8 @@ def table_catalogue(root: Path, options: DataOptions) -> Corpus:
     if options.patient_ids != "none" and any("patient" in own for own in roles):
         _check_patients(records)
     _check_sites(records)
-    return corpus_of(records, source, options, _classes(records, root))
+    _report_lone_names(records)
+    return corpus_of(records, source, options, _classes(records, root, options.fewest_classes))
 
 
 def files_behind(root: Path, columns: Mapping[str, str | None], encoding: str | None) -> list[Path]:
@@ -152,24 +153,30 @@ def _check_patients(records: Sequence[Record]) -> None:
 
 
 def _check_sites(records: Sequence[Record]) -> None:
-    if any(record.site for record in records) and (lost := next((r for r in records if not r.site), None)):
-        raise UserError(f"{lost.origin} has no site, and other rows have")
+    lacking = [record for record in records if not record.site]
+    if 0 < len(lacking) < len(records):
+        raise UserError(f"{lacking[0].origin} has no site, and other rows have")
 
 
-def _classes(records: Sequence[Record], root: Path) -> list[str]:
+def _report_lone_names(records: Sequence[Record]) -> None:
+    for role in ("label", "site"):
+        counts = Counter(getattr(record, role) for record in records)
+        for record in records if len(records) >= 10 * len(counts) else ():
+            if counts[name := getattr(record, role)] == 1:
+                log.warning("%s is the only row with the %s %r; is it misspelt?", record.origin, role, name)
+
+
+def _classes(records: Sequence[Record], root: Path, fewest: int) -> list[str]:
     trained = {record.label for record in records if record.split == "train"}
     if not trained:
         raise UserError(f"{root} has no rows in the train split")
     for record in records:
         if record.label not in trained:
             raise UserError(f"{record.origin}: class '{record.label}' has no training examples; is it misspelt?")
-    if not 2 <= len(trained) <= MOST_CLASSES:
+    if not fewest <= len(trained) <= MOST_CLASSES:
         raise UserError(
             f"{root} has {len(trained)} distinct labels, and a classifier needs from 2 to {MOST_CLASSES}; is"
             " data.columns.label right?"
         )
-    counts = Counter(record.label for record in records)
-    if len(records) >= 20 * len(counts) and (lone := next((r for r in records if counts[r.label] == 1), None)):
-        log.warning("%s is the only row of class '%s'; is it misspelt?", lone.origin, lone.label)
     numbered = all(name.removeprefix("-").isdecimal() for name in trained)
     return sorted(trained, key=int) if numbered else sorted(trained, key=str.casefold)

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterable
 
 MISSING = {"", "?", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}", "na", "n/a", "n.a.", "nan", "null", "#n/a", "<na>"}
+SPREADSHEET_ERRORS = {"#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
 AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
 """A thousand and something, or a number with three decimals."""
 NUMBERS = {
@@ -20,7 +21,15 @@ class WorkbookNumber(str):
 
 
 def is_missing(cell: str) -> bool:
-    return cell.casefold() in MISSING
+    return cell.casefold() in MISSING or cell in SPREADSHEET_ERRORS
+
+
+def with_unit(cell: str) -> tuple[str, str]:
+    """The number and the unit of `72 kg` or `$5`; else the cell and no unit."""
+    if match := re.fullmatch(r"([$€£¥])\s*(.*\d)", cell):
+        return match[2], match[1]
+    match = re.fullmatch(r"(.*?\d)(?:\s+([^\d\s%]\S*)|([$€£¥]))", cell)
+    return (match[1], match[2] or match[3]) if match else (cell, "")
 
 
 def readings(cell: str) -> dict[str, float]:
@@ -44,7 +53,7 @@ def decimal_mark(cells: Iterable[str], separator: str | None) -> str | None:
 
     No one cell can turn one mark into the other: a file that has ambiguous numbers is read one way, or refused.
     """
-    cells = {cell for cell in cells if not isinstance(cell, WorkbookNumber)}
+    cells = {with_unit(cell)[0] for cell in cells if not isinstance(cell, WorkbookNumber)}
     shown = {mark for cell in cells if len(marks := readings(cell)) == 1 for mark in marks}
     written = {match[1] for cell in cells if (match := AMBIGUOUS.fullmatch(cell))}
     if separator == "," and written != {","}:
@@ -64,7 +73,7 @@ def number(cell: str, mark: str | None) -> float | None:
 
 def plain(cell: str) -> str:
     """A class or a category, with a whole number written one way: 1, 1.0, +1 and 1,00 are all 1."""
-    match = re.fullmatch(r"\+?(-?\d{1,18})([.,]0*)?", cell)
+    match = re.fullmatch(r"\+?(-?\d{1,18})([.,]0*)?([eE][-+]0+)?", cell)
     return str(int(match[1])) if match else " ".join(unicodedata.normalize("NFC", cell).split())
 
 

@@ -30,6 +30,11 @@ class Value:
 
     category: str
     number: float | None
+    unit: str = ""
+
+    @property
+    def key(self) -> str:
+        return self.category if self.number is None else f"{self.number:.12g}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +46,7 @@ class Feature:
         categories: One input for each, and none lit for any other. None for a number, which is standardized.
         mean: A number's centre, which also stands in where it is missing.
         spread: Its standard deviation.
+        unit: What may be typed beside a number.
         marks_missing: Whether one more input says that the value is missing.
     """
 
@@ -48,7 +54,11 @@ class Feature:
     categories: Sequence[str] | None = None
     mean: float = 0.0
     spread: float = 1.0
+    unit: str = ""
     marks_missing: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name} ({len(self.categories)} categories)" if self.categories else self.name
 
     def encode(self, value: Value | None) -> list[float]:
         mark = [float(value is None)] * self.marks_missing
@@ -56,10 +66,10 @@ class Feature:
             return [float(value is not None and value.category == known) for known in self.categories] + mark
         if value is None or value.category == "none":
             return [0.0, *[1.0] * self.marks_missing]
-        if value.number is None:
+        if value.number is None or value.unit not in ("", self.unit):
             raise ValueError(
-                f"'{value.category}' in column '{self.name}' is no number; mend it, or list the column in"
-                " data.categorical or data.ignore"
+                f"'{value.category}' in column '{self.name}' is no number{self.unit and f' of {self.unit}'}; mend it,"
+                " or list the column in data.categorical or data.ignore"
             )
         return [max(-FARTHEST, min((value.number - self.mean) / self.spread, FARTHEST)), *mark]
 
@@ -110,7 +120,7 @@ class FeatureRows:
         return cls(names, rows, origins)
 
     def keys(self, rows: Tensor) -> Tensor:
-        texts = ([value and value.category for value in self.rows[row]] for row in rows.tolist())
+        texts = ([value and value.key for value in self.rows[row]] for row in rows.tolist())
         return torch.tensor([key_of(ascii(text).encode()) for text in texts], dtype=torch.long)
 
     def fit(self, held_out: Split, train: Split, options: DataOptions) -> FeatureReading:
@@ -125,8 +135,7 @@ class FeatureRows:
             log.warning("Left out, as the held-out rows have no values there or too few repeat: %s.", ", ".join(unused))
         if not features:
             raise UserError(f"{options.root} has no usable features; if it lists images, set data.columns.image")
-        kinds = (f"{f.name} ({len(f.categories)} categories)" if f.categories else f.name for f in features[:50])
-        log.info("The features are: %s.", ", ".join(kinds))
+        log.info("The features are: %s.", ", ".join(map(str, features[:50])))
         return FeatureReading(features)
 
     def read(self, rows: Tensor, reading: FeatureReading, cache: str) -> Tensor:
@@ -143,16 +152,20 @@ class FeatureRows:
 def _value(cell: str, mark: str | None) -> Value | None:
     if cells.is_missing(cell):
         return None
-    number = cells.number(cell, mark)
-    return Value(folded(cell) if number is None else f"{number:.12g}", number)
+    amount, unit = cells.with_unit(cell)
+    if (number := cells.number(amount, mark)) is None:
+        return Value(folded(cell), None)
+    return Value(f"{number:.12g} {folded(unit)}".strip(), number, folded(unit))
 
 
 def _fit(name: str, values: Sequence[Value | None], *, categorical: bool) -> Feature | None:
     present = [value for value in values if value is not None]
-    numbers = [value.number for value in present if value.number is not None]
+    unit = statistics.mode([value.unit for value in present if value.unit] or [""])
+    unit = unit if sum(value.unit == unit for value in present) > len(present) / 2 else ""
+    numbers = [value.number for value in present if value.number is not None and value.unit in ("", unit)]
     if not categorical and len(numbers) > sum(value.category != "none" for value in present) / 2:
         mean, spread = statistics.fmean(numbers), statistics.pstdev(numbers)
-        return Feature(name=name, mean=mean, spread=spread or 1.0, marks_missing=len(numbers) < len(values))
+        return Feature(name=name, mean=mean, spread=spread or 1.0, unit=unit, marks_missing=len(numbers) < len(values))
     # Values that never repeat are names, dates or free text, and must not be stored with the model.
     counts = Counter(value.category for value in present)
     common = sorted((category for category in counts if counts[category] > 1), key=lambda key: (-counts[key], key))

@@ -1,6 +1,7 @@
 """Finds the files that a table lists, though it may have been written on another machine."""
 
 import os
+import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,9 +20,10 @@ class FileFinder:
 
     def find(self, listed: str, site: str | None = None) -> Path:
         """The file itself, or the only one that differs just in letter case, leading folders or a left-out suffix."""
-        direct = self.folder / listed.replace("\\", "/")
-        if os.path.isfile(direct):  # noqa: PTH113 - Path.is_file raises on a name that is too long.
-            return direct
+        for spelling in (listed, unicodedata.normalize("NFC", listed), unicodedata.normalize("NFD", listed)):
+            direct = self.folder / spelling.replace("\\", "/")
+            if os.path.isfile(direct):  # noqa: PTH113 - Path.is_file raises on a name that is too long.
+                return direct
         *folders, name = [folded(part) for part in PureWindowsPath(listed).parts] or [""]
         found = [path for path in self._by_name.get(name, ()) if self._ends_alike(path, folders)]
         if len(found) > 1 and site is not None:

@@ -91,15 +91,17 @@ def _text_grids(path: Path, encoding: str | None) -> dict[str, Iterator[Row]]:
     """The file's rows under each separator."""
     content = path.read_bytes()
     decoded = charset_normalizer.from_bytes(content, cp_isolation=[encoding] if encoding else ENCODINGS, threshold=1)
-    text = str(decoded.best() or "\0")
-    if content and "\0" in text:
+    text = str(decoded.best() or "")
+    if content and text.count("\0") >= len(text) / 3:
         raise UserError(
             f"{path} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}; save it as CSV UTF-8, or set"
             " data.encoding"
         )
 
     def rows(separator: str) -> Iterator[Row]:
-        reader = csv.reader(io.StringIO(text.rstrip("\x1a\0"), newline=""), delimiter=separator, skipinitialspace=True)
+        reader = csv.reader(
+            io.StringIO(text.replace("\0", "").rstrip("\x1a"), newline=""), delimiter=separator, skipinitialspace=True
+        )
         return (Row(number, [cell.strip() for cell in cells]) for number, cells in enumerate(reader, 1))
 
     return {separator: rows(separator) for separator in SEPARATORS if separator in text or separator == ","}

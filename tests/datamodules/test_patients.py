@@ -4,8 +4,12 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, TensorDataset
 
+from fl_lightning.callbacks import DPSGD
 from fl_lightning.datamodules import NpzDataModule, TableDataModule, WrappedDataModule
+from fl_lightning.datamodules.corpus import key_of
 from fl_lightning.errors import UserError
+from fl_lightning.models import Classifier, build_network
+from helpers import fit, weights
 
 RNG = np.random.default_rng(0)
 PATIENTS = np.repeat(np.arange(250), RNG.integers(1, 9, 250))
@@ -73,3 +77,18 @@ def test_a_patient_in_two_splits_is_refused():
     np.savez("data", **arrays, **{f"test_{name}": array[:9] for name, array in arrays.items()})
     with pytest.raises(UserError, match="two splits, train and row 0 of test_patients"):
         NpzDataModule(root="data.npz").federate(2, 0)
+
+
+def test_removing_a_patient_from_a_table_moves_the_clipped_sum_by_at_most_one_clip():
+    def clipped_sum(rows):
+        lines = [f"{PATIENTS[row]},{FEATURES[row, 0]},{FEATURES[row, 1]},{LABELS[row]}" for row in np.flatnonzero(rows)]
+        np.savetxt("table.csv", ["patient,a,b,label", *lines], fmt="%s")
+        data = TableDataModule(root="table.csv", class_weights="balanced").federate(1, 0)
+        module = Classifier(build_network("linear", (2,), 3), lr=1, class_weights=data.task.class_weights)
+        fit(DPSGD(unit="patient", noise_multiplier=0, clip=0.01), module=module, data=data, rounds=1, batch_size=9999)
+        return weights(module) * len(data.clients[0].patients.unique()), data
+
+    everyone, data = clipped_sum(PATIENTS >= 0)
+    trained = [patient for patient in range(250) if key_of(f"\n{patient}".encode()) in data.clients[0].patients]
+    largest = max(trained, key=lambda patient: (patient == PATIENTS).sum())
+    assert (everyone - clipped_sum(largest != PATIENTS)[0]).norm() == pytest.approx(0.01, rel=1e-3)

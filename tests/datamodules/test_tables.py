@@ -62,6 +62,8 @@ EXPORTS = {
     "title": text_of([["finding"], ["Export, all wards"], [], HEADER, *ROWS[:9], [""] * 5, HEADER, *ROWS[9:], []], ";"),
     "case": text_of([[f" {name.upper()}" for name in HEADER], *SHOUTED]),
     "columns": text_of([["", *row[::-1], ""] for row in [HEADER, *ROWS]]),
+    "units": text_of([HEADER, *ROWS], number="{} g".format, missing="#DIV/0!"),
+    "padded": text_of([HEADER, *ROWS]).replace("north", "north\0\0"),
     "ids as formulas": text_of([HEADER, *([f'="{row[0]}"', *row[1:]] for row in ROWS)]),
 }
 
@@ -122,12 +124,13 @@ def changed(row, column, value):
         (changed(5, 0, ""), "row 5 has no patient id"),
         (changed(5, 0, "1.23457E+11"), "row 5: a spreadsheet has rounded"),
         (changed(6, 2, "heavy"), "row 6: 'heavy' in column 'weight' is no number"),
+        (changed(6, 2, "3 lb"), "row 6: '3 lb' in column 'weight' is no number"),
         (changed(7, 4, "a,b").replace('"', ""), "row 7 has 6 cells"),
         (changed(7, 1, "OPEN").replace("OPEN", '"open'), "row 7 runs on"),
         (text_of([HEADER, *ROWS], ";", lambda _: "1.234"), r"row 3: '1\.234' may be 1\.234 or 1234; set data\.decimal"),
         (text_of([HEADER]), "no rows below its header"),
         ("", "is empty"),
-        (bytes(range(256)), "is not text"),
+        (bytes([0, 129] * 50), "is not text"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) and len(value) < 99 else "",
 )
@@ -181,3 +184,9 @@ def test_sites_that_number_their_own_patients_can_say_so():
         TableDataModule(root="sites").federate(2, 0)
     data = TableDataModule(root="sites", patient_ids="per_site").federate(9, 0)
     assert data.site_names == ("a", "b") and len(torch.cat([client.patients for client in data.clients]).unique()) == 6
+
+
+def test_one_clients_data_stays_whole_and_may_have_one_class():
+    rows = [["x", "label"], *([str(number), "ill"] for number in range(10))]
+    data = table(text_of(rows), columns={}, hold_out=False).federate(1, 0)
+    assert len(data.clients[0]) == 10 and data.test is None and data.task.class_names == ("ill",)

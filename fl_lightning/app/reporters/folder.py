@@ -56,7 +56,7 @@ class FolderReporter(Reporter):
     def on_start(self, outcome: Outcome) -> None:
         if self.folder.summary.exists() and len(outcome.history) < self.config.federation.rounds:
             # A run that is extended and then killed must not pass for finished.
-            write_file(self.folder.summary, json_bytes(summarize(outcome, False) | self._classes()))
+            write_file(self.folder.summary, json_bytes(self._summary(outcome, False)))
         write_file(self.folder.config, to_yaml(self.config.as_dict() | {"output_dir": None}).encode())
         self.folder.media.mkdir(exist_ok=True)
         # The checkpoint's rows replace the file's, which may run ahead of it or end in half a line.
@@ -85,7 +85,7 @@ class FolderReporter(Reporter):
             _save_weights(own, self.folder.path / "weights.pt")
         write_file(self.folder.description, json_bytes(describe_model(self.config, self.data, outcome)))
         counts, pictures = self._test_results(outcome.metrics.get("global/threshold")) if finished else ({}, {})
-        write_file(self.folder.summary, json_bytes(summarize(outcome, finished) | self._classes() | counts))
+        write_file(self.folder.summary, json_bytes(self._summary(outcome, finished) | counts))
         if finished:
             pictures |= plots.run_plots(outcome.history) | {"class_counts": plots.class_counts(self.data)}
             for name, png in pictures.items():
@@ -93,12 +93,13 @@ class FolderReporter(Reporter):
                     write_file(self.folder.media / f"{name}.png", png)
             write_file(self.folder.path / "report.html", runs_page([self.folder]))
 
-    def _classes(self) -> dict[str, Any]:
-        task = self.data.task
-        binary = task is not None and task.classes == 2 and not task.multilabel
-        return {"classes": task.class_names if task else ()} | (
-            {"positive": task.class_names[task.positive]} if task and binary else {}
-        )
+    def _summary(self, outcome: Outcome, finished: bool) -> dict[str, Any]:
+        task, summary = self.data.task, summarize(outcome, finished)
+        summary["classes"] = task.class_names if task else ()
+        if task is not None and task.positive_name is not None and "global/examples" in summary:
+            summary["positive"] = task.positive_name
+            summary["findings"][0]["text"] += f" Positive means '{task.positive_name}'."
+        return summary
 
     def _test_results(self, threshold: float | None) -> tuple[dict[str, Any], dict[str, bytes | None]]:
         """The summary's confusion matrix, and the plots of the test set: for medical data and for two classes."""

@@ -92,6 +92,9 @@ def build_data(config: Config, *, hold_out: bool = True) -> FederatedData:
         data, federation = source.federate(config.federation.clients, config.seed), config.federation
     if section.partition == "auto":
         section.partition = "natural" if getattr(source, "by_site", False) else "iid"
+    task = data.task
+    if task is not None and task.positive_name is not None and section.positive is None:
+        log.info("Sensitivity is about the class '%s'; data.positive sets the other.", task.positive_name)
     if len(data.clients) != federation.clients:
         log.info("The data comes from %d sites, and each is one client.", len(data.clients))
         federation.clients = len(data.clients)

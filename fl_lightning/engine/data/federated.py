@@ -42,6 +42,11 @@ class Task:
     def classes(self) -> int:
         return len(self.class_names)
 
+    @property
+    def positive_name(self) -> str | None:
+        """The class that sensitivity is about, or None unless there are two that exclude each other."""
+        return self.class_names[self.positive] if self.classes == 2 and not self.multilabel else None
+
 
 @dataclass(kw_only=True)
 class FederatedData:
