@@ -33,14 +33,14 @@ def read_dicom(path: Path) -> Pixels:
     from pydicom import pixels, uid
 
     dataset = _dataset(path, defer_size="1 MB")
-    if not any(name in dataset for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
+    if "Columns" not in dataset or not any(f"{kind}PixelData" in dataset for kind in ("", "Float", "DoubleFloat")):
         raise ValueError("it holds no image")
     check_pixel_count(dataset.Columns, dataset.Rows)
     if "TransferSyntaxUID" not in dataset.file_meta:
         implicit, little = dataset.original_encoding
         explicit = uid.ExplicitVRLittleEndian if little else uid.ExplicitVRBigEndian
         dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
-    stored = pixels.pixel_array(dataset, index=0)
+    stored = _first_frame(dataset)
     interpretation, bits = dataset.PhotometricInterpretation, dataset.get("BitsStored", 32)
     if interpretation == "PALETTE COLOR":
         colours = pixels.apply_color_lut(stored, dataset)[..., :3]
@@ -60,6 +60,26 @@ def _dataset(path: Path, **options: Any) -> Any:
     import pydicom
 
     return pydicom.dcmread(path, force=True, **options)
+
+
+def _first_frame(dataset: Any) -> np.ndarray:
+    """Archives often compress by lossless JPEG or JPEG-LS, for which pydicom brings no decoder."""
+    import imagecodecs
+    from pydicom import encaps, pixels, uid
+
+    syntax = dataset.file_meta.TransferSyntaxUID
+    if syntax not in (uid.JPEGLossless, uid.JPEGLosslessSV1, *uid.JPEGLSTransferSyntaxes):
+        return pixels.pixel_array(dataset, index=0)
+    frame = encaps.get_frame(dataset.PixelData, 0, number_of_frames=int(dataset.get("NumberOfFrames") or 1))
+    is_jpeg_ls = syntax in uid.JPEGLSTransferSyntaxes
+    stored = imagecodecs.jpegls_decode(frame) if is_jpeg_ls else imagecodecs.jpeg8_decode(frame)
+    if stored.shape[:2] != (dataset.Rows, dataset.Columns):
+        raise ValueError(f"its frame has the shape {stored.shape}, unlike its header")
+    if dataset.PhotometricInterpretation == "YBR_FULL":
+        return pixels.convert_color_space(stored, "YBR_FULL", "RGB")
+    # The codecs know no sign, so the highest stored bit is read as one.
+    sign = 2 ** (dataset.BitsStored - 1)
+    return (stored.astype(np.int32) + sign) % (2 * sign) - sign if dataset.PixelRepresentation else stored
 
 
 def _lift_frame_settings(dataset: Any) -> None:

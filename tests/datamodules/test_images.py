@@ -20,6 +20,7 @@ from fl_lightning.errors import UserError
 RNG = np.random.default_rng(0)
 COLOUR = RNG.integers(0, 256, (12, 6, 3)).astype(np.uint16)
 GREY = COLOUR[..., 0]
+SAMPLES = Path(pydicom.__file__).parent / "data/test_files"
 
 
 def tree(write, count=1, name="{}.tif", **options):
@@ -110,7 +111,7 @@ def shown_by_pydicom(path):
 
 def test_pydicoms_own_samples_decode_as_it_shows_them_or_are_refused_by_name():
     decoded = 0
-    for path in sorted((Path(pydicom.__file__).parent / "data/test_files").glob("*.dcm")):
+    for path in sorted(SAMPLES.glob("*.dcm")):
         try:
             with warnings.catch_warnings(action="ignore"):
                 expected = shown_by_pydicom(path).astype(float)
@@ -132,6 +133,13 @@ def test_pydicoms_own_samples_decode_as_it_shows_them_or_are_refused_by_name():
             assert slope > 0 and np.abs(slope * expected + offset - levels).max() <= 1, path.name
             decoded += 1
     assert decoded >= 40
+
+
+@pytest.mark.parametrize(
+    ("compressed", "plain"), [("MR_small_jpeg_ls_lossless", "MR_small"), ("SC_rgb_jpeg_gdcm", "SC_rgb_rle")]
+)
+def test_lossless_jpeg_gives_the_plain_files_values(compressed, plain):
+    assert np.array_equal(decode(SAMPLES / f"{compressed}.dcm").values, decode(SAMPLES / f"{plain}.dcm").values)
 
 
 def test_only_the_files_that_are_used_are_decoded(monkeypatch):
