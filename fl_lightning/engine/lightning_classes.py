@@ -1,7 +1,7 @@
 """Lightning installs the same classes twice, as `lightning.pytorch` and as `pytorch_lightning`. Both work here."""
 
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch
 import pytorch_lightning
@@ -11,8 +11,12 @@ DATA_MODULES = (lightning.pytorch.LightningDataModule, pytorch_lightning.Lightni
 PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
 
 
-class EitherCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
-    """A callback that the Trainer of either package accepts."""
+if TYPE_CHECKING:
+    EitherCallback = lightning.pytorch.Callback
+else:
+
+    class EitherCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
+        """A callback that the Trainer of either package accepts."""
 
 
 def has_own(instance: Any, hook: str) -> bool:

@@ -243,7 +243,7 @@ class DPSGD(GaussianDefense):
             gradient /= turn.batching.expected_units
 
         for parameter, part in zip(trained, gradient.split([p.numel() for p in trained]), strict=True):
-            parameter.grad += part.view(parameter.shape)  # type: ignore[operator]
+            parameter.grad += part.view(parameter.shape)
         step.sums, step.by_others, step.window.holds_noisy_gradient = {}, {}, True
 
     def _clipped_sum(self, trained: list[Any], step: _Step, turn: Turn, processes: int) -> Tensor:

@@ -50,7 +50,7 @@ class GradientWindow:
     def watching(self, optimizer: Optimizer, callbacks: list[Any]) -> Iterator[None]:
         """Keeps watch for the length of a client's training."""
         suspects = [other for other in callbacks if any(has_own(other, hook) for hook in DATA_HOOKS)]
-        patches = [
+        patches: list[tuple[Any, str, Callable]] = [
             (other, hook, self._keeping_gradients)
             for other in suspects
             for hook in GRADIENT_HOOKS

@@ -6,7 +6,7 @@ and the large layers' per-example gradients are never built.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -65,7 +65,7 @@ def _is_known(layer: Any) -> bool:
 
 def terms_of_step(step: RecordStep, batch: Any, examples: int, *, log_loss: bool) -> list[Term]:
     with nullcontext() if log_loss else step.muted(), torch.enable_grad():
-        return terms(step.module, lambda: step.loss(batch) * examples)  # type: ignore[operator]
+        return terms(step.module, lambda: cast(Tensor, step.loss(batch)) * examples)
 
 
 def planted_terms(planted: clipping.Rows) -> list[Term]:

@@ -137,7 +137,8 @@ class SampleGradients:
 
     def _add_layerwise(self, sums: Sums, clip: float, log_loss: bool) -> list[int]:
         """Returns the records whose norms this route cannot vouch for, and has left out."""
-        positions, left_out = list(range(len(self.records))), []
+        positions = list(range(len(self.records)))
+        left_out: list[int] = []
         while positions and (batch := self._side_by_side(positions)) is not None:
             terms = layerwise.terms_of_step(self.step, batch, len(positions), log_loss=log_loss and not left_out)
             doubtful = layerwise.doubtful(terms, clip).tolist()

@@ -154,8 +154,8 @@ class SelfCheck:
             )
         else:
             raise UserError(
-                f"{key}: the loss ties a batch's records together, as contrastive, ranking and batch-wide Dice losses"
-                " or batch statistics do, and DP-SGD needs one term a record. Compute one loss for each record and"
+                f"{key}: the loss ties a batch's records together, as contrastive and batch-wide Dice losses, batch"
+                " statistics and mixup do, and DP-SGD needs one term a record. Compute one loss for each record and"
                 f" return losses.mean(); or {OPT_OUT}"
             )
 

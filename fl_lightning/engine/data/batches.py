@@ -91,7 +91,7 @@ def placed(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:
     def place(leaf: Any) -> Any:
         if isinstance(leaf, Tensor | PackedSequence):
             floating = (leaf if isinstance(leaf, Tensor) else leaf.data).is_floating_point()
-            return leaf.to(device, dtype) if floating else leaf.to(device)
+            return leaf.to(device=device, dtype=dtype if floating else None)
         return leaf.to(device) or leaf if callable(getattr(leaf, "to", None)) else leaf
 
     return map_leaves(batch, place, is_leaf=lambda node: isinstance(node, PackedSequence))

@@ -40,7 +40,8 @@ def cohorts_of(options: FederationOptions, data: FederatedData) -> Cohorts:
 def batchings_of(data: FederatedData, work: LocalWork, rounds: int, callbacks: Composition) -> list[Batching]:
     """Follows the user's own loaders as far as the callbacks allow, and says where it does not."""
     poisson, private = callbacks.needs(Capability.POISSON_BATCHES), callbacks.needs(Capability.GRADIENTS)
-    batchings, notices = [], {}
+    batchings = []
+    notices: dict[str, None] = {}
     for samples in data.clients:
         habits = samples.habits if isinstance(samples, DatasetSamples) else PLAIN
         notices |= dict.fromkeys(_not_followed(habits, work, private=private))

@@ -1,7 +1,6 @@
 """Remembers a module's plain attributes, however deeply they are nested, and puts them back."""
 
 import enum
-import logging
 import operator
 import types
 from collections import deque
@@ -15,16 +14,20 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from fl_lightning.engine.lightning_classes import PACKAGES
-
-LIBRARIES = ("torch.", "torchmetrics.", "builtins", "abc", "typing", "collections", "lightning", *PACKAGES)
+FRAMEWORKS = frozenset({"builtins", "abc", "typing", "torch", "torchmetrics", "lightning", "pytorch_lightning"})
+"""Their classes hold nothing of the user's, and their objects, such as a Trainer or a writer, are not the module's."""
+SERVICES = frozenset(
+    {"logging", "threading", "queue", "asyncio", "concurrent", "multiprocessing", "socket", "_io", "tempfile"}
+    | {"wandb", "mlflow", "tensorboardX", "tqdm", "rich"}
+)
+"""Their objects belong to other threads or to files, and would break if they were put back."""
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"_modules", "_parameters", "_buffers"} | {
     *("_trainer", "log", "_current_fx_name", "_metric_attributes", "_param_requires_grad_state", "_fabric"),
     *("_device", "_dtype", "sync_on_compute"),
 }
 """What torch and Lightning keep in a module. They are left as they are."""
 NOT_STATE = (
-    *(str, bytes, int, float, complex, type, enum.Enum, type(None), logging.Logger),
+    *(str, bytes, int, float, complex, type, enum.Enum, type(None)),
     *(types.FunctionType, types.MethodType, types.ModuleType, Dataset, DataLoader, torch.optim.Optimizer),
 )
 MISSING = object()
@@ -110,7 +113,7 @@ class Snapshot:
                 self._sequences.append((name, value, list(value)))
             for item in value:
                 self._walk(name, item)
-        elif hasattr(value, "__dict__") and not type(value).__module__.startswith(LIBRARIES):
+        elif hasattr(value, "__dict__") and _package_of(type(value)) not in FRAMEWORKS | SERVICES:
             self._walk_mapping(name, vars(value))
 
     def _walk_module(self, name: str, module: nn.Module) -> None:
@@ -120,7 +123,7 @@ class Snapshot:
         self._walk_mapping(name, vars(module), BOOKKEEPING)
         self._walk_mapping(name, module._modules)
         for kind in type(module).__mro__:
-            if id(kind) not in self._seen and not kind.__module__.startswith(LIBRARIES):
+            if id(kind) not in self._seen and _package_of(kind) not in FRAMEWORKS:
                 self._seen.add(id(kind))
                 self._classes.append((kind, _class_attributes(kind)))
                 for key, value in _class_attributes(kind).items():
@@ -131,6 +134,10 @@ class Snapshot:
         for key, value in list(mapping.items()):
             if key not in ignored:
                 self._walk(f"{name}.{key}", value)
+
+
+def _package_of(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
 
 
 def _class_attributes(kind: type) -> dict[str, Any]:
