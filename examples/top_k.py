@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fl_lightning import Capability, Contract, FederatedCallback, Stage, setting
+from fl_lightning import Capability, Commit, Contract, FederatedCallback, Message, Stage, Turn, setting
 
 
 @dataclass(kw_only=True, eq=False)
@@ -15,12 +15,12 @@ class TopK(FederatedCallback):
 
     share: float = setting(0.1, "The share of values that is kept", above=0, at_most=1)
 
-    def on_upload(self, message, turn):
+    def on_upload(self, message: Message, turn: Turn) -> None:
         values = message.values
         kept = values.abs().topk(max(round(self.share * len(values)), 1)).indices
         message.values = torch.zeros_like(values).index_copy_(0, kept, values[kept])
         turn.record(self)["lost"] = float((values - message.values).norm())
 
-    def on_commit(self, commit):
+    def on_commit(self, commit: Commit) -> None:
         if records := list(commit.notes.records.values()):
             commit.log("lost", sum(record["lost"] for record in records) / len(records))

@@ -1,3 +1,4 @@
+from .app.prediction.model import Predictions as Predictions, StoredModel as StoredModel, load_model as load_model
 from .engine.api.callback import FederatedCallback as FederatedCallback
 from .engine.api.contract import Capability as Capability, Contract as Contract, Stage as Stage
 from .engine.api.layout import Entries as Entries, FlatModel as FlatModel, Layout as Layout, flatten as flatten

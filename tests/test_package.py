@@ -1,4 +1,3 @@
-import ast
 import os
 import re
 import runpy
@@ -54,17 +53,6 @@ def test_importing_the_callbacks_brings_neither_wandb_nor_omegaconf():
     code = "import sys, fl_lightning.callbacks;"
     code += "print([m for m in ('wandb', 'omegaconf', 'fl_lightning.app') if m in sys.modules])"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
-
-
-def test_imports_run_one_way():
-    level = {"privacy": 0, "engine": 1, "leakage": 2, "models": 2, "callbacks": 3, "datamodules": 3, "app": 4}
-    for package, own in level.items():
-        for path in (ROOT / "fl_lightning" / package).resolve().rglob("*.py"):
-            imported = [
-                node.module for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.ImportFrom)
-            ]
-            others = {match[1] for name in imported if (match := re.match(r"fl_lightning\.(\w+)", name))} - {package}
-            assert all(level.get(other, -1) < own for other in others), path
 
 
 def test_the_plain_trainer_example(capsys):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fl_lightning.engine.data.batches import all_inputs_of, labels_of
+from fl_lightning.engine.local.stand_in import call_step
 
 KEEP_THE_KIND = frozenset(
     [
@@ -70,9 +71,20 @@ def batch_logits(module: nn.Module, batch: Any) -> Tensor | None:
         return None
     arguments = inspect.signature(module.forward).parameters
     takes_any = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
-    if all(isinstance(key, str) and (key in arguments or takes_any) for key in inputs):
-        return _logits(lambda: module(**{str(key): part for key, part in inputs.items()}), len(labels))
-    return _logits(lambda: module(*inputs.values()), len(labels))
+    by_name = all(isinstance(key, str) and (key in arguments or takes_any) for key in inputs)
+    named = {str(key): part for key, part in inputs.items()}
+    try:
+        return _logits(lambda: module(**named) if by_name else module(*inputs.values()), len(labels))
+    except (RuntimeError, ValueError, IndexError, AttributeError):
+        # The step reshapes or unpacks the batch before it calls forward.
+        return _logits(lambda: _output_in_step(module, batch), len(labels))
+
+
+def _output_in_step(module: Any, batch: Any) -> Any:
+    outputs: list[Any] = []
+    with module.register_forward_hook(lambda _module, _inputs, output: outputs.append(output)):
+        call_step(module.training_step, batch, 0)
+    return outputs[0] if len(outputs) == 1 else None
 
 
 def class_labels(logits: Any, labels: Tensor | None) -> Tensor | None:

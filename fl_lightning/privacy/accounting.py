@@ -23,6 +23,7 @@ RELATIVE_TOLERANCE, LEAST_TOLERANCE = 0.003, 2e-4
 
 
 def history_of(events: Iterable[Gaussian]) -> History:
+    """The same releases with like ones merged, in a fixed order."""
     steps: dict[tuple[float, float, int], int] = {}
     for event in events:
         kind = event.noise_multiplier, event.rate, event.group

@@ -1,11 +1,13 @@
 import logging
 import math
 import random
+from dataclasses import replace
 
 import dp_accounting as reference
 import pytest
 from scipy.optimize import brentq
-from scipy.special import expit, log_ndtr, ndtr
+from scipy.special import expit, log_ndtr, ndtr, ndtri
+from scipy.stats import binom
 
 from fl_lightning.callbacks.defenses.adaptive_rdp import first_sigma
 from fl_lightning.callbacks.defenses.dp_sgd.callback import thesis_score
@@ -114,3 +116,72 @@ def test_the_most_that_canaries_can_prove(canaries, most):
 def test_without_delta_the_audit_is_randomized_response():
     assert p_value(2, 0, canaries=50, guesses=20, correct=20) == pytest.approx(expit(2) ** 20)
     assert epsilon_lower_bound(DELTA, canaries=1000, guesses=1000, correct=500) == 0
+
+
+@pytest.mark.parametrize("noise", [1e-6, 1e-3, 0.3, 1, 7, 300])
+@pytest.mark.parametrize("steps", [1, 150])
+def test_without_sampling_epsilon_is_the_exact_value_and_never_below_it(noise, steps):
+    if noise >= 1e-3:
+        assert exact(noise, steps) * (1 - 1e-9) <= epsilon_of([Gaussian(noise, 1, steps)], DELTA)
+    assert epsilon_of([Gaussian(noise, 1, steps)], DELTA) == pytest.approx(exact(noise, steps), rel=1e-5)
+
+
+def sampled(noise, rate, steps):
+    return reference.SelfComposedDpEvent(reference.PoissonSampledDpEvent(rate, reference.GaussianDpEvent(noise)), steps)
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        [(1.1, 0.01, 1000)],
+        [(0.5, 0.1, 100)],
+        [(0.3, 0.01, 50)],
+        [(10, 0.05, 20)],
+        [(2, 0.9, 1)],
+        [(2, 0.1, 50), (5, 1, 3)],
+    ],
+)
+def test_under_sampling_epsilon_agrees_with_the_reference_pld(events):
+    accountant = reference.pld.PLDAccountant(value_discretization_interval=1e-3 if events[0][0] < 1 else 1e-4)
+    wanted = accountant.compose(reference.ComposedDpEvent([sampled(*event) for event in events])).get_epsilon(DELTA)
+    assert wanted * 0.9995 <= epsilon_of([Gaussian(*event) for event in events], DELTA) <= wanted * 1.01
+
+
+@pytest.mark.parametrize(("group", "rate"), [(2, 0.07), (5, 0.3)])
+def test_a_group_of_records_agrees_with_the_reference_mixture(group, rate):
+    drawn = list(range(group + 1))
+    event = reference.dp_event.MixtureOfGaussiansDpEvent(4, drawn, binom.pmf(drawn, group, rate).tolist())
+    wanted = reference.pld.PLDAccountant(value_discretization_interval=1e-2).compose(event, 30).get_epsilon(DELTA)
+    assert epsilon_of([Gaussian(4, rate, 30, group)], DELTA) == pytest.approx(wanted, rel=0.01)
+
+
+@pytest.mark.parametrize("schedule", [(64 / 940, 250), (1, 20)])
+@pytest.mark.parametrize("target", [1, 3, 8])
+def test_the_same_target_needs_at_least_4_percent_less_noise(target, schedule):
+    assert calibrate(target, DELTA, [schedule]) <= 0.96 * calibrate(target, DELTA, [schedule], "rdp")
+
+
+def statement_after(*events, claim=CLAIM):
+    ledger = Ledger()
+    ledger.open("a", claim)
+    for party, event in enumerate(events):
+        ledger.spend("a", event, party)
+    return ledger.statement("a")
+
+
+def test_the_risk_of_a_gaussian_is_its_closed_form_and_under_sampling_the_references():
+    risk = statement_after(Gaussian(2, 1, 4)).risk
+    assert risk == pytest.approx({"advantage": 2 * ndtr(0.5) - 1, "tpr_at_1pct_fpr": ndtr(ndtri(0.01) + 1)})
+    statement = statement_after(Gaussian(1.733, 64 / 940, 250), Gaussian(9, 0.01, 3))
+    profile, grid = reference.pld.PLDAccountant().compose(sampled(1.733, 64 / 940, 250)), [n / 20 for n in range(60)]
+    found = min(math.exp(epsilon) * 0.01 + profile.get_delta(epsilon) for epsilon in grid)
+    assert statement.risk == pytest.approx({"advantage": profile.get_delta(0), "tpr_at_1pct_fpr": found}, rel=0.02)
+    assert "finds at most 5.2% of the records" in statement.sentence
+    assert "seeded, which is for experiments and not for release" in statement.sentence
+
+
+def test_a_delta_that_lets_one_unit_be_exposed_proves_nothing():
+    assert statement_after(Gaussian(2), claim=replace(CLAIM, units=1000)).proven
+    loose = statement_after(Gaussian(2), claim=replace(CLAIM, units=1000, delta=0.001))
+    assert not loose.as_dict()["proven"]
+    assert "It proves nothing" in loose.sentence

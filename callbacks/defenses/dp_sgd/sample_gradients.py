@@ -6,12 +6,13 @@ the collate function, the transfer hooks or the step do across a batch, one reco
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from fl_lightning import ArraySamples, Records, UserError, concatenate, form_of, leaves_of, with_leaves
 from fl_lightning.callbacks.defenses.dp_sgd import layerwise
@@ -82,7 +83,7 @@ class SampleGradients:
         def loss(values: list[Tensor], tensors: list[Tensor]) -> Any:
             remaining = iter(tensors)
             batch = with_leaves(batches[0], (next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in first))
-            with self.step.holding(values):
+            with self.step.holding(values), _SharedBranches():
                 return self.step.loss(batch) * self.plan.scale  # type: ignore[operator]
 
         each_record = torch.func.vmap(torch.func.grad_and_value(loss), in_dims=(None, 0), randomness=randomness)
@@ -159,3 +160,15 @@ class SampleGradients:
         shapes = {tuple(tensor.shape for tensor in own) for own in tensors}
         in_rows = len(shapes) == 1 and all(shape[:1] == (1,) for shape in shapes.pop())
         return concatenate(batches) if in_rows else None
+
+
+class _SharedBranches(TorchFunctionMode):
+    """Lets a vectorized step ask `if tensor:` wherever every record gives the same answer, as checks of masks do."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        asks = func is Tensor.__bool__ or (func is Tensor.item and args[0].dtype == torch.bool)
+        if asks and args[0].numel() == 1:
+            answers = torch.func.debug_unwrap(args[0]).bool()
+            if bool(answers.all()) == bool(answers.any()):
+                return bool(answers.all())
+        return func(*args, **(kwargs or {}))

@@ -116,6 +116,8 @@ def can_concatenate(batches: Sequence[Any]) -> bool:
 
 
 def concatenate(batches: Sequence[Any]) -> Any:
+    """Joins batches that have one example a row."""
+
     def join(leaves: Sequence[Any]) -> Any:
         if is_texts(leaves[0]):
             return [text for leaf in leaves for text in leaf]

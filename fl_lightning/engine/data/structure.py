@@ -24,6 +24,7 @@ def parts_of(node: Any) -> dict[Key, Any] | None:
 
 
 def leaves_of(node: Any) -> list[Any]:
+    """A batch's tensors and plain values, in order."""
     parts = parts_of(node)
     return [node] if parts is None else [leaf for part in parts.values() for leaf in leaves_of(part)]
 
