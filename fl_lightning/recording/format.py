@@ -1,0 +1,145 @@
+"""The files of a recording.
+
+    manifest.json                       the format and its version
+    broadcasts/DIGEST.safetensors       a model that the server sent, named by its content
+    round_00001/CLIENT.safetensors      one client's update, with its `Entry` in the header
+
+No file is ever added to, so several sites can write at once without a lock, and their folders can be copied together.
+"""
+
+import hashlib
+import json
+import os
+import re
+import uuid
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+import safetensors.torch
+import torch
+from pydantic import TypeAdapter
+from torch import Tensor
+
+from fl_lightning.errors import UserError
+
+State = dict[str, Tensor]
+
+MANIFEST, FORMAT, VERSION = "manifest.json", "fl-lightning recording", 1
+PARTIAL = ".part"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """What is known of one update beside its tensors.
+
+    Args:
+        round: The round, as the federation counts it.
+        client: The client's name.
+        broadcast: The digest of the model that it was sent.
+        holds: Whether the tensors are the weights after training, or their difference from the broadcast.
+        examples: The size of the client's training set.
+        steps: Its optimizer steps in this round.
+        lr: Its learning rate.
+        used: The positions of the examples that it drew, where that was not all of them.
+        cohort: How many clients sent an update in this round.
+        defences: Only from our own runs, which record an update before these callbacks change it.
+    """
+
+    round: int
+    client: str
+    broadcast: str
+    holds: Literal["weights", "difference"] = "weights"
+    examples: int | None = None
+    steps: int | None = None
+    lr: float | None = None
+    used: list[int] | None = None
+    cohort: int | None = None
+    defences: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.round < 0:
+            raise UserError(f"round must be at least 0, got {self.round}")
+        if not re.fullmatch("[0-9a-f]+", self.broadcast):
+            raise UserError(f"'{self.broadcast}' is not a broadcast's digest")
+        for name in ("examples", "steps", "lr"):
+            if (value := getattr(self, name)) is not None and not 0 <= value < float("inf"):
+                raise UserError(f"{name} must be a finite number of at least 0, got {value}")
+
+    def as_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Entry":
+        return _ENTRY.validate_json(text)
+
+
+_ENTRY = TypeAdapter(Entry)
+
+
+def broadcast_path(folder: Path, digest: str) -> Path:
+    return folder / "broadcasts" / f"{digest}.safetensors"
+
+
+def update_path(folder: Path, round: int, client: str) -> Path:
+    """A client's name is the user's text: it may hold a slash, or differ from another only in case."""
+    plain = re.sub(r"[^a-z0-9_-]+", "_", client.lower())[:60]
+    suffix = "" if plain == client else f".{hashlib.sha256(ascii(client).encode()).hexdigest()[:8]}"
+    return folder / f"round_{round:05}" / f"client_{plain}{suffix}.safetensors"
+
+
+def digest_of(state: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in state.items():
+        digest.update(repr((name, tensor.dtype, tuple(tensor.shape))).encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:32]
+
+
+def write_state(path: Path, state: State, **header: str) -> None:
+    # safetensors sorts the names, and arrays that came without any are known by their order alone.
+    write_atomically(path, safetensors.torch.save(state, {"order": json.dumps(list(state)), **header}))
+
+
+def read_header(path: Path) -> dict[str, str]:
+    """Raises if the file is shorter than its header says."""
+    with safetensors.safe_open(path, "pt") as file:
+        return file.metadata() or {}
+
+
+def read_state(path: Path) -> State:
+    state, order = safetensors.torch.load_file(path), read_header(path).get("order")
+    return {name: state[name] for name in json.loads(order)} if order else state
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Each writer has a partial file of its own, since several may store the same broadcast at once."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_manifest(folder: Path) -> None:
+    write_atomically(folder / MANIFEST, json.dumps({"format": FORMAT, "version": VERSION}).encode() + b"\n")
+
+
+def check_manifest(folder: Path) -> None:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{folder} is not a recording: it has no readable {MANIFEST}") from error
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise UserError(f"{folder} is not a recording: its {MANIFEST} belongs to something else")
+    if manifest.get("version") != VERSION:
+        raise UserError(
+            f"{folder} is a recording of version {manifest.get('version')}, and this fl-lightning reads version"
+            f" {VERSION}; upgrade it"
+        )
