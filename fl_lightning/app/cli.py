@@ -5,12 +5,14 @@ import json
 import sys
 import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from fl_lightning.app.run.exit_status import Terminated as Terminated, exit_status_of, report_error as report_error
 from fl_lightning.errors import UserError
 
 OVERRIDES = "It takes train's overrides, as key=value. The same command again goes on where it stopped."
+EXAMINE = "The config names the model. Its data, if it has any, is what the attacks are scored against."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,18 +47,31 @@ def _parser() -> argparse.ArgumentParser:
     train.set_defaults(command=_train)
 
     audit = add("audit", "Put the config's model and data under each defence, against every attack.", OVERRIDES)
-    audit.add_argument(
-        "--fail-if",
-        action="append",
-        default=[],
-        metavar="CONDITION",
-        help="exit with status 1 if the config's own set-up meets this: leaks, unproven, or as in 'epsilon>8'",
-    )
     audit.set_defaults(command=_audit)
-    for command in (train, audit):
+
+    examine = add("examine", "Attack updates that were recorded elsewhere, or one pair of saved models.", EXAMINE)
+    examine.add_argument("recording", nargs="*", metavar="RECORDING", help="a folder that a Recorder wrote")
+    examine.add_argument("--before", metavar="FILE", help="in place of a recording: the model that a client was sent")
+    examine.add_argument("--after", metavar="FILE", help="and the model that it sent back")
+    examine.set_defaults(command=_examine)
+
+    opacus = add("opacus", "Give each site the numbers that make Opacus spend what the config's DP-SGD spends.")
+    opacus.add_argument("--output", "-o", metavar="FILE", help="also write them to this JSON file")
+    opacus.set_defaults(command=_opacus)
+
+    for command in (train, audit, examine, opacus):
         command.add_argument(
             "--config", action="append", default=[], help="a YAML file or shipped name; later ones win"
         )
+    for command in (audit, examine):
+        command.add_argument(
+            "--fail-if",
+            action="append",
+            default=[],
+            metavar="CONDITION",
+            help="exit with status 1 if the config's own set-up meets this: leaks, unproven, or as in 'epsilon>8'",
+        )
+    for command in (train, audit):
         command.add_argument("--resume", metavar="FOLDER", help="go on with the work in this folder")
 
     sweep = add("sweep", "Run a W&B sweep file (grid or random) here, without an account.", OVERRIDES)
@@ -143,6 +158,25 @@ def _audit(arguments: argparse.Namespace, overrides: list[str]) -> None:
     from fl_lightning.app.audit.command import audit
 
     audit(arguments.config, overrides, resume=arguments.resume, jobs=arguments.jobs, fail_if=arguments.fail_if)
+
+
+def _examine(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    from fl_lightning.app.examine.command import examine
+
+    # argparse takes the first bare words for recordings, although they may be overrides.
+    words = [*arguments.recording, *overrides]
+    folders = [word for word in words if "=" not in word or Path(word).is_dir()]
+    overrides = [word for word in words if word not in folders]
+    pair = arguments.before, arguments.after
+    if len(folders) + any(pair) != 1 or any(pair) != all(pair):
+        raise UserError("give one recording, or both --before and --after; see fl-lightning examine --help")
+    examine(folders[0] if folders else pair, arguments.config, overrides, fail_if=arguments.fail_if)
+
+
+def _opacus(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    from fl_lightning.app.studies.opacus_numbers import print_site_numbers
+
+    print_site_numbers(arguments.config, overrides, arguments.output)
 
 
 def _sweep(arguments: argparse.Namespace, overrides: list[str]) -> None:

@@ -24,7 +24,8 @@ class Column:
 
 
 def build(config: Config, sections: Sections) -> list[FederatedCallback]:
-    return replace(config, callbacks={key: dict(section) for key, section in sections.items()}).build_callbacks()
+    callbacks = {key: dict(section) for key, section in sections.items()}
+    return replace(config, callbacks=callbacks, record=None).build_callbacks()
 
 
 def shipped_attacks() -> dict[str, Any]:

@@ -10,8 +10,7 @@ from fl_lightning.app import released
 from fl_lightning.app.audit import gates, verdicts
 from fl_lightning.app.audit.rows import row_of, seed_summaries
 from fl_lightning.app.config.files import load_layers, merged, read_yaml
-from fl_lightning.app.config.metric_names import check_metric
-from fl_lightning.app.config.schema import Config, shipped_callbacks
+from fl_lightning.app.config.schema import Config
 from fl_lightning.app.reports import evidence
 from fl_lightning.app.reports.tables import csv_bytes
 from fl_lightning.app.run.folder import RunFolder, json_bytes
@@ -43,7 +42,7 @@ def audit(
     began_under_release = (root / MARKER).is_file() and "audit" not in read_yaml(root / MARKER)
     sections = attack_sections(config, released.AUDITED if began_under_release else None)
     attacks = build(config, sections)
-    conditions = parse_conditions(fail_if, config, [*columns_of(attacks)])
+    conditions = gates.parse_conditions(fail_if, config, [*columns_of(attacks)])
     if began_under_release:
         config.data.client_test_fraction = config.data.client_test_fraction or released.NON_MEMBERS
     setups = plan(config, sections)
@@ -65,18 +64,6 @@ def audit(
     gates.enforce(conditions, next((row for row in rows if row["name"] == "own"), rows[0]))
     if all(result.failure for result in results.values()):
         raise RunError(f"every trial failed; their logs are in {root}")
-
-
-def parse_conditions(texts: Sequence[str], config: Config, columns: Sequence[str]) -> list[gates.Condition]:
-    """Refuses a column or a metric that cannot exist."""
-    own = tuple(f"leaks:{key}" for key, section in config.callbacks.items() if "class_path" in section)
-    # A user's attack may name a result only once it has one.
-    later = [text.removeprefix("leaks:") for text in texts if text.startswith(own)]
-    conditions = [gates.parse_condition(text, dict.fromkeys([*columns, *later])) for text in texts]
-    for condition in conditions:
-        if condition.metric is not None:
-            check_metric(condition.metric, [config], f"--fail-if '{condition.text}'", also=shipped_callbacks())
-    return conditions
 
 
 def _publish(
@@ -123,7 +110,14 @@ def _page(
     runs, shown = {}, {}
     for row in rows:
         if finished := [seed["folder"] for seed in row["seeds"] if not seed["failure"]]:
-            runs[row["label"]], shown[row["label"]] = RunFolder(root / finished[0]), summaries[row["name"]]
+            runs[row["label"]] = RunFolder(root / finished[0])
+            # The plots mark a leak only where the table does, so not for a copy of a model that a guarantee covers.
+            covered = {name for name, cell in row["cells"].items() if cell["verdict"] == verdicts.PROVEN}
+            attacks = [
+                result | {"verdict": verdicts.NOT_BROKEN} if result["name"] in covered else result
+                for result in summaries[row["name"]]["attacks"]
+            ]
+            shown[row["label"]] = {**summaries[row["name"]], "attacks": attacks}
     idle = [name for name in columns if all(row["cells"][name]["verdict"] == verdicts.DOES_NOT_APPLY for row in rows)]
     return page(
         f"Audit of {config.model.class_path or config.model.name} on {config.data.class_path or config.data.name}",

@@ -10,6 +10,8 @@ from typing import Any
 
 from fl_lightning.app import released
 from fl_lightning.app.audit.verdicts import DOES_NOT_APPLY, FAILED, LEAKS, Row, guarantees
+from fl_lightning.app.config.metric_names import check_metric
+from fl_lightning.app.config.schema import Config, shipped_callbacks
 from fl_lightning.app.reports import evidence
 from fl_lightning.errors import RunError, UserError
 
@@ -46,6 +48,18 @@ def parse_condition(text: str, columns: Collection[str] = tuple(released.COLUMNS
         )
     name, compare = match[1], partial(_compare, match[1], _OPERATORS[match[2]], float(match[3]))
     return Condition(text, compare, None if name in OF_THE_ROW else name)
+
+
+def parse_conditions(texts: Sequence[str], config: Config, columns: Sequence[str]) -> list[Condition]:
+    """Refuses a column or a metric that cannot exist."""
+    own = tuple(f"leaks:{key}" for key, section in config.callbacks.items() if "class_path" in section)
+    # A user's attack may name a result only once it has one.
+    later = [text.removeprefix("leaks:") for text in texts if text.startswith(own)]
+    conditions = [parse_condition(text, dict.fromkeys([*columns, *later])) for text in texts]
+    for condition in conditions:
+        if condition.metric is not None:
+            check_metric(condition.metric, [config], f"--fail-if '{condition.text}'", also=shipped_callbacks())
+    return conditions
 
 
 def enforce(conditions: Sequence[Condition], row: Row) -> None:

@@ -117,7 +117,12 @@ def _folder_name(name: str) -> str:
 class _Planner:
     def __init__(self, config: Config, algorithms: Sections, attacks: Sections) -> None:
         self.config, self.algorithms, self.attacks = config, algorithms, attacks
-        self.base: dict[str, Any] = config.as_dict() | {"callbacks": {}, "output_dir": None, "audit": {}}
+        self.base: dict[str, Any] = config.as_dict() | {
+            "callbacks": {},
+            "output_dir": None,
+            "record": None,
+            "audit": {},
+        }
         self.base["federation"]["engine"] = "auto"
         self.checker = Checker(Config.from_dict(self.base))
         self.guarantee_tests = [attack.key for attack in build(config, attacks) if attack.contract.tests_guarantee]

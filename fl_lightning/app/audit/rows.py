@@ -26,7 +26,8 @@ def seed_summaries(setup: AuditRow, results: Mapping[str, Result], columns: Mapp
     summaries: list[Summary] = []
     for seed, trials in by_seed.items():
         first = results[trials[0].name]
-        summary, attacks = dict(first.summary), []
+        summary = dict(first.summary)
+        attacks: list[AttackResult] = []
         for trial in trials:
             result, keys = results[trial.name], trial.config["callbacks"]
             summary = {name: value for name, value in result.summary.items() if name.split("/")[0] in keys} | summary

@@ -38,7 +38,8 @@ def check_metric(name: str, configs: Sequence[Config], where: str, *, also: Iter
         where: Where the name was given.
         also: The keys of shipped callbacks that may run beside those of the configs.
     """
-    sections = {key: {} for key in also} | {key: s for config in configs for key, s in config.callbacks.items()}
+    sections: dict[str, dict] = {key: {} for key in also}
+    sections |= {key: section for config in configs for key, section in config.callbacks.items()}
     prefix, _, rest = name.partition("/")
     last = rest.rpartition("/")[2]
     if name in OF_EVERY_RUN or (rest and (prefix == "train" or "class_path" in sections.get(prefix, ()))):

@@ -25,6 +25,7 @@ class RunSection(Settings):
     seed: int = setting(0, "Seeds the model, the partition and every random draw", at_least=0)
     secure_noise: bool = setting(False, "Take DP noise and sampling from the operating system; runs do not repeat")
     output_dir: str | None = setting(None, "A new folder for the results; null: runs/<config name>-<time>")
+    record: str | None = setting(None, "A new folder to record every client's update in, for examine")
 
 
 @dataclass(kw_only=True, eq=False)
@@ -87,6 +88,19 @@ class AuditSection(Settings):
     seeds: int = setting(1, "Runs of each set-up, with seeds that count up from seed", at_least=1, at_most=100)
 
 
+@dataclass(kw_only=True, eq=False)
+class ExamineSection(Settings):
+    client: str | None = setting(None, "Examine only this recorded client; the training set is then that client's")
+    sites: dict[str, str] = setting({}, "For each recorded client, its site's name or number in the data")
+    mean: list[float] | None = setting(None, "What training took from pixels in [0, 1], by channel; null: fitted")
+    std: list[float] | None = setting(None, "What it then divided them by; null: fitted", above=0)
+    input_shape: list[int] | None = setting(None, "Of one example, where there is no data; null: guessed", at_least=1)
+
+    def __post_init__(self) -> None:
+        self.mean, self.std = ([value] if isinstance(value, float) else value for value in (self.mean, self.std))
+        super().__post_init__()
+
+
 SECTIONS: dict[str, type[Settings]] = {
     "data": DataSection,
     "model": ModelSection,
@@ -96,6 +110,7 @@ SECTIONS: dict[str, type[Settings]] = {
     "wandb": WandbSection,
     "report": ReportSection,
     "audit": AuditSection,
+    "examine": ExamineSection,
 }
 
 
@@ -112,6 +127,7 @@ class Config(RunSection):
     callbacks: dict[str, dict[str, Any]]
     report: ReportSection = field(default_factory=ReportSection)
     audit: AuditSection = field(default_factory=AuditSection)
+    examine: ExamineSection = field(default_factory=ExamineSection)
 
     @classmethod
     def from_dict(cls, raw: Mapping[str, Any]) -> Self:
@@ -137,6 +153,11 @@ class Config(RunSection):
                 built[-1].key = key
             else:
                 built.append(shipped_callbacks()[key](**section))
+        if self.record is not None:
+            from fl_lightning.recording.callback import RecordUpdates
+
+            defences = [callback.key for callback in built if not callback.contract.attack]
+            built.append(RecordUpdates(folder=self.record, defences=defences))
         return built
 
 

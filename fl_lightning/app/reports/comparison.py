@@ -95,7 +95,8 @@ def trade_off(runs: Mapping[str, Summary]) -> bytes | None:
     rows = -(-len(drawn) // columns)
     with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings(action="ignore"):
         size = 3.6 * columns + 2.6, max(2.8 * rows, 0.2 * min(len(runs), MOST_LABELS) + 0.9)
-        figure, handles = Figure(figsize=size, layout="constrained"), {}
+        figure = Figure(figsize=size, layout="constrained")
+        handles: dict[str, Line2D] = {}
         for number, panel in enumerate(drawn, 1):
             axes = figure.add_subplot(rows, columns, number, ylabel=utility.removeprefix("global/"))
             handles |= _draw(axes, panel, heights, styles)

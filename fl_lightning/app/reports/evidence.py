@@ -105,10 +105,6 @@ def brief(result: AttackResult | None) -> str:
     if result is None:
         return ""
     word = "not broken" if result.verdict is Verdict.NOT_BROKEN else str(result.verdict)
-    return ": ".join(filter(None, (word, figure(result.amount, result.floor))))
-
-
-def figure(amount: float | None, floor: float | None) -> str:
-    if amount is None:
-        return ""
-    return f"{amount:.3g}" + ("" if floor is None else f" (floor {floor:.2g})")
+    if result.amount is None:
+        return word
+    return f"{word}: {result.amount:.3g}" + ("" if result.floor is None else f" (floor {result.floor:.2g})")

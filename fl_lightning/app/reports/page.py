@@ -80,7 +80,7 @@ def page(
         for label, folder in runs.items()
     ]
     environment = jinja2.Environment(loader=jinja2.PackageLoader("fl_lightning.app.reports"), autoescape=True)
-    environment.filters |= {"inline": _inline, "short": short, "brief": evidence.brief, "figure": evidence.figure}
+    environment.filters |= {"inline": _inline, "short": short, "brief": evidence.brief}
     content = environment.get_template("report.html").render(
         title=title,
         runs=views,

@@ -93,6 +93,8 @@ def _difference(saved: Config, wanted: Config) -> str | None:
     settled = [*INCIDENTAL]
     if wanted.data.partition == "auto" and saved.data.partition in ("iid", "natural"):
         settled.append("data.partition")
+    if (wanted.model.name, saved.model.name) == ("cnn", "linear") and saved.data.name == "table":
+        settled.append("model.name")
     if saved.data.partition == "natural" or saved.data.class_path:
         settled.append("federation.clients")
     if all(getattr(saved.data, name) == value for name, value in released.DATA_SETTINGS.items()):
@@ -109,6 +111,9 @@ def run_trials(trials: Sequence[Trial], root: Path, jobs: int | None) -> dict[st
 
     from fl_lightning.app.run.assembly import count_cores, uses_gpu
 
+    recordings = [trial.config["record"] for trial in trials if trial.config.get("record")]
+    if len(set(recordings)) < len(recordings):
+        raise UserError("several trials would record into one folder; set record=null, or sweep it too")
     results = {trial.name: result for trial in trials if (result := finished_result(trial, root))}
     waiting = [trial for trial in trials if trial.name not in results]
     on_gpu = any(uses_gpu(trial.config.get("fabric", {}).get("accelerator", "auto")) for trial in waiting)

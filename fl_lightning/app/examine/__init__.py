@@ -1,0 +1,1 @@
+"""The `examine` command: attacks on the recorded updates of a federation that runs elsewhere."""

@@ -1,0 +1,92 @@
+"""Brings a recording, the config's model and the config's data together."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from fl_lightning.app.config.schema import Config
+from fl_lightning.app.examine.case import Case, batching_of
+from fl_lightning.app.examine.matching import match_data
+from fl_lightning.app.examine.model import module_without_data, recorded_module, restore_class_ids
+from fl_lightning.app.run import assembly
+from fl_lightning.engine.data.federated import FederatedData
+from fl_lightning.engine.data.sampling import Batching
+from fl_lightning.engine.local.preparation import prepare_module
+from fl_lightning.errors import UserError, unknown
+from fl_lightning.models import Classifier
+from fl_lightning.recording.reader import Recording
+
+log = logging.getLogger(__name__)
+
+
+def assemble(recording: Recording, config: Config, written: Mapping[str, Any]) -> Case:
+    """`written` is the config without its defaults, which give way to what the recording says."""
+    assembly.check_names(config)
+    recording = _only(recording, config.examine.client)
+    first = recording.updates[0]
+    if config.client.lr is None:
+        config.client.lr = first.entry.lr
+    fabric = assembly.build_fabric(replace(config.fabric, devices=1, num_nodes=1))
+    state, source = first.before(), first.before_source
+    numbers = {client: number for number, client in enumerate(recording.clients)}
+    doubt = None
+    if written.get("data") is None:
+        module, data = module_without_data(config, len(numbers), state, source, fabric.device)
+    else:
+        if not recording.is_ours and (len(numbers) == 1 or "clients" not in (written.get("federation") or {})):
+            config.federation.clients = len(numbers)
+        data = assembly.build_data(config, hold_out=recording.is_ours)
+        if not (recording.is_ours or config.data.class_path or restore_class_ids(data, state)):
+            doubt = "the data has fewer classes than the model, and does not say which"
+            log.warning("%s; name each class by its number in the model.", doubt)
+        module = recorded_module(config, data, state, source, fabric.device)
+    prepare_module(module, data, fabric, Batching.of(1, config.client, poisson=False))
+    case = Case(
+        recording=recording, numbers=numbers, module=module, data=data, batchings=[], fabric=fabric, doubt=doubt
+    )
+
+    if written.get("data") is None:
+        case.remarks.append("The config has no data, so what the attacks found is shown, and is unscored.")
+    elif recording.is_ours:
+        case.numbers = _own_numbers(recording, data)
+    else:
+        match_data(case, config, written)
+    entries = {case.numbers[update.entry.client]: update.entry for update in reversed(recording.updates)}
+    case.batchings = [
+        batching_of(entries.get(number), len(samples), config, written, recording.is_ours)
+        for number, samples in enumerate(case.data.clients)
+    ]
+    case.remarks += _assumptions(case, config)
+    return case
+
+
+def _only(recording: Recording, client: str | None) -> Recording:
+    if client is None:
+        return recording
+    if client not in recording.clients:
+        raise UserError(f"examine.client: {unknown('recorded client', client, recording.clients)}")
+    return Recording([update for update in recording.updates if update.entry.client == client])
+
+
+def _own_numbers(recording: Recording, data: FederatedData) -> dict[str, int]:
+    for entry in (update.entry for update in recording.updates):
+        held = len(data.clients[int(entry.client)]) if int(entry.client) < len(data.clients) else 0
+        if held != entry.examples:
+            raise UserError(
+                f"client {entry.client} trained on {entry.examples} examples, and the config's data gives it {held};"
+                " use the config.yaml of the run that wrote the recording"
+            )
+    return {client: int(client) for client in recording.clients}
+
+
+def _assumptions(case: Case, config: Config) -> list[str]:
+    """What a real server knows, and neither the recording nor the config says."""
+    entry, assumed = case.recording.updates[0].entry, []
+    if isinstance(case.module, Classifier) and config.client.lr is None and not case.recording.is_ours:
+        assumed.append(f"client.lr={case.module.optimizer_options['lr']:g}")
+    if entry.examples is None and not len(case.data.clients[0]):
+        assumed.append(f"client.batch_size={config.client.batch_size}")
+    if entry.steps is None and config.client.steps is None and case.batchings[0].steps > 1:
+        assumed.append(f"client.steps={case.batchings[0].steps}")
+    return [f"The attacks assume {' '.join(assumed)}, and are weaker if that is wrong."] if assumed else []

@@ -1,0 +1,98 @@
+"""The `examine` command: every passive attack on updates that were recorded elsewhere."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fl_lightning.app.audit import gates
+from fl_lightning.app.audit.rows import cells_of, figures_of
+from fl_lightning.app.config.files import load_layers, merged, to_yaml
+from fl_lightning.app.config.schema import Config
+from fl_lightning.app.reports import evidence
+from fl_lightning.app.reports.tables import csv_bytes
+from fl_lightning.app.run.folder import RunFolder, default_path, json_bytes, locked
+from fl_lightning.errors import UserError
+from fl_lightning.files import replacing, write_file
+
+if TYPE_CHECKING:
+    from fl_lightning.app.examine.host import RecordedFederation
+
+log = logging.getLogger(__name__)
+
+
+def examine(
+    source: str | tuple[str, str], configs: Sequence[str], overrides: Sequence[str], *, fail_if: Sequence[str] = ()
+) -> None:
+    """Checks everything first, so that a refusal leaves nothing behind.
+
+    Args:
+        source: A recording's folder, or the files of a model before and after one update.
+        configs: Files or shipped names.
+        overrides: As `key=value`.
+        fail_if: Conditions, as in an audit.
+    """
+    written = merged(load_layers(configs, overrides))
+    if written.get("model") is None:
+        raise UserError("examine needs the model that was trained: give --config with model.class_path or model.name")
+    config = Config.from_dict(written | {"record": None})
+    folder = RunFolder(Path(config.output_dir).expanduser()) if config.output_dir else None
+    if folder:
+        folder.check_unused()
+
+    # Imported here so that a mistake in the config is reported before torch has loaded.
+    from fl_lightning.recording import Recording
+
+    recording = Recording.open(source) if isinstance(source, str) else Recording.of_pair(*source)
+
+    from fl_lightning.app.audit.columns import columns_of
+    from fl_lightning.app.examine.assembly import assemble
+    from fl_lightning.app.examine.findings import summary_of
+    from fl_lightning.app.examine.host import RecordedFederation
+    from fl_lightning.app.examine.selection import select
+
+    selection = select(config, written.get("callbacks") or {})
+    conditions = gates.parse_conditions(fail_if, config, [*columns_of(selection.attacks)])
+    federation = RecordedFederation(assemble(recording, config, written), config, selection)
+    federation.check_updates()
+
+    folder = folder or RunFolder(default_path("examine"))
+    with locked(folder.path):
+        folder.check_unused()
+        write_file(folder.config, to_yaml(written | {"output_dir": None, "record": None}).encode())
+        _play(federation, folder)
+        summary = summary_of(federation, selection, source if isinstance(source, str) else " and ".join(source))
+        _publish(folder, summary, federation.history)
+
+    columns = columns_of(selection.attacks, evidence.attack_results(summary).values())
+    row = {"label": summary["examined"], "cells": cells_of(summary, columns, None, {}), **figures_of(summary)}
+    gates.enforce(conditions, row)
+
+
+def _play(federation: RecordedFederation, folder: RunFolder) -> None:
+    from PIL import Image
+
+    folder.media.mkdir()
+    for report in federation.play():
+        log.info("Round %d/%d", report.round, len(federation.rounds))
+        for name, picture in report.pictures.items():
+            with replacing(folder.media / f"{name.replace('/', '_')}_round_{report.round}.png") as file:
+                Image.fromarray(picture).save(file, format="png")
+
+
+def _publish(folder: RunFolder, summary: Mapping[str, Any], history: Sequence[Mapping[str, Any]]) -> None:
+    from fl_lightning.app.reporters.terminal import print_findings
+    from fl_lightning.app.reports import plots
+    from fl_lightning.app.reports.page import page
+
+    names = list(dict.fromkeys(name for row in history for name in row))
+    write_file(folder.metrics, csv_bytes(names, ([row.get(name) for name in names] for row in history)))
+    write_file(folder.summary, json_bytes(summary))
+    for name, png in plots.run_plots(history).items():
+        write_file(folder.media / f"{name}.png", png)
+    title = f"Examination of {summary['examined']}"
+    write_file(folder.path / "report.html", page(title, {folder.path.resolve().name: folder}))
+    print_findings(summary)
+    print(f"Results are in {folder.path}")

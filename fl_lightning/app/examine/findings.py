@@ -1,0 +1,89 @@
+"""Sums an examination up, in the form of a training run's `summary.json`."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from fl_lightning.app.audit.columns import columns_of
+from fl_lightning.app.examine.host import RecordedFederation
+from fl_lightning.app.examine.selection import Selection
+from fl_lightning.app.run.summary import summarize
+from fl_lightning.engine.api.reporting import Finding
+from fl_lightning.engine.api.results import AttackResult, Verdict
+from fl_lightning.engine.data.federated import MIN_PUBLIC
+from fl_lightning.errors import NotApplicableError
+
+ABOUT_A_SIMULATION = ("Privacy", "Cost")
+"""A training run's lines that an examination cannot write."""
+
+
+def summary_of(federation: RecordedFederation, selection: Selection, source: str) -> dict[str, Any]:
+    outcome, case = federation.outcome(), federation.case
+    if case.doubt is not None:
+        outcome.attacks = [_doubted(result, case.doubt) for result in outcome.attacks]
+    for attack in selection.attacks:
+        if (error := federation.left_out.get(attack.key)) is not None:
+            verdict = Verdict.DOES_NOT_APPLY if isinstance(error, NotApplicableError) else Verdict.FAILED
+            outcome.attacks += [
+                AttackResult(name=name, adversary=c.adversary, leaked=c.leaked, verdict=verdict, detail=str(error))
+                for name, c in columns_of([attack]).items()
+            ]
+    summary = summarize(outcome, finished=True)
+    found = [finding for finding in summary["findings"] if finding["subject"] not in ABOUT_A_SIMULATION]
+    if case.data.test is None:
+        found = [finding for finding in found if finding["subject"] != "Global model"]
+    opening = [Finding("Recording", _contents(federation, source)), *_treatment(federation, selection)]
+    return summary | {
+        "findings": [*map(asdict, opening), *found, *map(asdict, _limits(federation, selection))],
+        "examined": source,
+        "clients": dict(case.numbers),
+        "classes": case.data.task.class_names if case.data.task and len(case.data.clients[0]) else (),
+    }
+
+
+def _doubted(result: AttackResult, doubt: str) -> AttackResult:
+    if result.verdict is not Verdict.NOT_BROKEN:
+        return result
+    return replace(result, verdict=Verdict.FAILED, detail=f"{result.detail}; but {doubt}")
+
+
+def _contents(federation: RecordedFederation, source: str) -> str:
+    updates, numbers = federation.case.recording.updates, federation.case.numbers
+    rounds = len({update.entry.round for update in updates})
+    counts = _counted(len(updates), "update"), _counted(len(numbers), "client"), _counted(rounds, "round")
+    text = "{}: {} of {} in {}.".format(source, *counts)
+    renamed = [f"client {number} is {name}" for name, number in numbers.items() if name != str(number)]
+    return text + (f" Below, {', '.join(renamed[:20])}." if renamed else "")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _treatment(federation: RecordedFederation, selection: Selection) -> list[Finding]:
+    """What was done with the config's data and defences."""
+    case, applied, sentences = federation.case, [defence.key for defence in selection.defences], []
+    if applied:
+        sentences.append(f"Applied to the recorded updates: {', '.join(applied)}. Each broadcast stays as recorded.")
+    if selection.in_training:
+        sentences.append(
+            f"Not applied, since they act during training: {', '.join(selection.in_training)}. The updates hold"
+            " whatever their training did."
+        )
+    recorded_before = case.recording.updates[0].entry.defences or ()
+    if lacking := [key for key in recorded_before if key not in (*applied, *selection.in_training)]:
+        sentences.append(f"The run had {', '.join(lacking)}, and this config does not. It recorded before each upload.")
+    doubt = [f"An attack that finds nothing counts as failed, since {case.doubt}."] if case.doubt else []
+    texts = {"Data": " ".join([*case.remarks, *doubt]), "Defences": " ".join(sentences)}
+    return [Finding(subject, text) for subject, text in texts.items() if text]
+
+
+def _limits(federation: RecordedFederation, selection: Selection) -> list[Finding]:
+    errors = {key: str(error) for key, error in federation.left_out.items()}
+    lack_data = [key for key, error in errors.items() if "needs a public split" in error]
+    reasons = [error if key in error else f"{key}: {error}" for key, error in errors.items() if key not in lack_data]
+    if lack_data:
+        reasons.append(f"These need {MIN_PUBLIC + 50} or more held-out examples in the data: {', '.join(lack_data)}")
+    if selection.active:
+        reasons.append(f"Attacks that take part in training need `audit`: {', '.join(selection.active)}")
+    not_run = [Finding("Not run", ".\n".join(reasons) + ".")] if reasons else []
+    return [*not_run, Finding("Privacy", "No epsilon is stated, since the training was not seen.")]

@@ -1,0 +1,170 @@
+"""A recording as the host of the rounds: its clients are read from files, and all else is as in a simulation."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fl_lightning.app.config.schema import Config
+from fl_lightning.app.examine.case import Case
+from fl_lightning.app.examine.selection import Selection
+from fl_lightning.app.examine.weights import Vectors
+from fl_lightning.engine.api.callback import FederatedCallback
+from fl_lightning.engine.api.contract import Capability
+from fl_lightning.engine.api.layout import FlatModel
+from fl_lightning.engine.api.messages import MeanUpdate
+from fl_lightning.engine.api.reporting import Metrics, Outcome, RoundReport
+from fl_lightning.engine.api.setup import Setup
+from fl_lightning.engine.api.streams import Streams
+from fl_lightning.engine.api.views import Server, Turn
+from fl_lightning.engine.data.sampling import Cohorts
+from fl_lightning.engine.evaluation import Evaluator
+from fl_lightning.engine.local.preparation import cohorts_of
+from fl_lightning.engine.local.sequential import SequentialTrainer
+from fl_lightning.engine.metrics import held_out_metrics
+from fl_lightning.engine.processes import Processes
+from fl_lightning.engine.round.clients import Clients
+from fl_lightning.engine.round.commit import GroundTruth, play_round
+from fl_lightning.engine.round.composition import Composition
+from fl_lightning.engine.round.outcome import outcome_of
+from fl_lightning.engine.round.runner import RoundRunner
+from fl_lightning.engine.round.server_optimizer import ServerOptimizer
+from fl_lightning.errors import UserError
+from fl_lightning.privacy.ledger import Ledger
+from fl_lightning.recording.reader import Recording, Update
+
+NOT_SEEN = "the training was not seen"
+EPSILONS = ("epsilon", "epsilon_per_weight", "paper_score")
+
+
+def rounds_of(recording: Recording) -> list[list[Update]]:
+    """The updates of each round to play. A round has one broadcast, so clients that got different ones are apart."""
+    groups: dict[tuple[int, str], list[Update]] = {}
+    for update in recording.updates:
+        groups.setdefault((update.entry.round, update.entry.broadcast), []).append(update)
+    by_number = {number: updates for (number, _), updates in groups.items()}
+    if recording.is_ours and len(by_number) == len(groups):
+        # Our random draws follow the round's number, and under Poisson sampling a round may be empty.
+        return [by_number.get(number, []) for number in range(1, max(by_number) + 1)]
+    return list(groups.values())
+
+
+class RecordedFederation:
+    """Plays a recording through the defences and attacks. It holds one client's tensors at a time."""
+
+    def __init__(self, case: Case, config: Config, selection: Selection) -> None:
+        self.case, self.options, self.rounds = case, config.federation, rounds_of(case.recording)
+        self.left_out: dict[str, UserError] = {}
+        """Why an attack could not start, by its key."""
+        defences = selection.defences
+        Composition(defences)
+        attacks = [attack for attack in selection.attacks if self._passes(attack, Composition, [*defences, attack])]
+        planned = Composition([*defences, *attacks])
+        self.model = FlatModel(case.module, with_buffers=not planned.needs(Capability.NO_BUFFERS))
+        self.evaluator = Evaluator(self.model, case.module, case.fabric.autocast, case.data.task)
+        self.setup = self._setup(config, planned)
+        for defence in Composition(defences):
+            defence.on_federation_start(self.setup)
+        for statement in self.setup.ledger.statements():
+            self.setup.ledger.void(statement.callback, NOT_SEEN)
+        started = [attack for attack in attacks if self._passes(attack, attack.on_federation_start, self.setup)]
+        self.attacks, callbacks = Composition(started), Composition([*defences, *started])
+
+        shared: dict[str, Any] = {"setup": self.setup, "callbacks": callbacks, "processes": Processes()}
+        idle = SequentialTrainer(self.model, case.module, case.fabric.strategy.precision)
+        self.clients = Clients(**shared, data=case.data.clients, trainer=idle)
+        self.runner = RoundRunner(**shared, clients=self.clients)
+        self.server_optimizer = ServerOptimizer(self.options, self.model.layout, self.model.device)
+        self.vectors = Vectors(case.module, self.model.layout)
+        self.history: list[Metrics] = []
+
+    def _passes(self, attack: FederatedCallback, check: Any, argument: Any) -> bool:
+        try:
+            check(argument)
+        except UserError as error:
+            self.left_out[attack.key] = error
+        return attack.key not in self.left_out
+
+    def _setup(self, config: Config, callbacks: Composition) -> Setup:
+        data = self.case.data
+        cohorts = Cohorts(len(data.clients), max(map(len, self.rounds)))
+        if self.case.recording.is_ours and all(map(len, data.clients)):
+            cohorts = cohorts_of(self.options, data)
+        return Setup(
+            rounds=len(self.rounds),
+            protocol=self.options.protocol,
+            precision=self.case.fabric.strategy.precision.precision,
+            cohorts=cohorts,
+            batchings=self.case.batchings,
+            initial=self.model.read(),
+            streams=Streams(config.seed),
+            ledger=Ledger(),
+            _model=self.model,
+            _evaluator=self.evaluator,
+            _removers=callbacks.removers_table(),
+            _public=lambda: data.public,
+        )
+
+    def check_updates(self) -> None:
+        """Refuses weights that do not fit before anything is written, and updates that are all zero."""
+        updates = self.case.recording.updates
+        changed = False
+        for update in updates:
+            changed |= not torch.equal(*self.vectors.of_update(update, self.setup.initial))
+        if not changed:
+            raise UserError(
+                f"{updates[0].source} equals {updates[0].before_source}, so there is no update to examine. Was the"
+                " first state dict copied before training changed it?"
+            )
+
+    def play(self) -> Iterator[RoundReport]:
+        weights = self.setup.initial
+        for number, updates in enumerate(self.rounds, 1):
+            self._round_started = time.perf_counter()
+            server = self.runner.open(number, weights, sorted(self.case.numbers[u.entry.client] for u in updates))
+            weights, report = play_round(self.runner, self, server, self.history[-1] if self.history else {})
+            # An applied defence would log an epsilon for training that was never seen.
+            for name in [name for name in report.metrics if name.endswith(EPSILONS) and name.count("/") == 1]:
+                del report.metrics[name]
+            if updates:
+                report.metrics["recorded_round"] = updates[0].entry.round
+            self.history.append(report.metrics)
+            yield report
+
+    def outcome(self) -> Outcome:
+        return outcome_of(self.history, self.attacks, Ledger(), "recording")
+
+    def trained_clients(self, server: Server) -> Iterator[Turn]:
+        by_number = {self.case.numbers[update.entry.client]: update for update in self.rounds[server.round - 1]}
+        for client in server.cohort:
+            turn, update = self.clients.deliver(client, server), by_number[client]
+            turn.trained = self.vectors.of_update(update, server.weights)[1]
+            if update.entry.used is not None:
+                turn.epochs, turn.batching = [[torch.tensor(update.entry.used)]], replace(turn.batching, poisson=True)
+            yield turn
+
+    def next_weights(self, server: Server, mean: MeanUpdate) -> Tensor:
+        """The next recorded broadcast. After the last one, the config's server is applied to the updates."""
+        stepped = self.server_optimizer.step(server.weights, mean)
+        following: Sequence[Update] = self.rounds[server.round] if server.round < len(self.rounds) else ()
+        return self.vectors.whole(following[0].before(), following[0].before_source, stepped) if following else stepped
+
+    def replayer(self) -> None:
+        """There is no client to train again."""
+
+    def evaluate(self, server: Server, weights: Tensor) -> Metrics:
+        timing = {"time/round_seconds": time.perf_counter() - self._round_started}
+        if not self._evaluates(server.round):
+            return timing
+        server.streams.seed_globals("evaluation", device=self.model.device)
+        return timing | held_out_metrics(self.evaluator, weights, self.case.data, Processes())
+
+    def ground_truth(self, server: Server) -> GroundTruth:
+        evaluating, last = self._evaluates(server.round), server.round == len(self.rounds)
+        return GroundTruth(data=self.case.data, evaluator=self.evaluator, evaluating=evaluating, last=last)
+
+    def _evaluates(self, number: int) -> bool:
+        return number == len(self.rounds) or number % self.options.eval_every == 0

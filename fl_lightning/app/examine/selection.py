@@ -1,0 +1,66 @@
+"""Chooses the callbacks that can work on a recording, where there is no client to train or to send another model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning.pytorch import Callback
+
+from fl_lightning.app.audit.columns import attack_sections, build
+from fl_lightning.app.config.schema import Config, callback_sections
+from fl_lightning.engine.api.callback import FederatedCallback, overrides
+from fl_lightning.engine.api.contract import Stage
+from fl_lightning.errors import UserError
+
+ACTIVE_HOOKS = ("on_probe", "on_broadcast", "on_sample", "extra_shapes")
+TRAINING_HOOKS = tuple(name for name in vars(Callback) if name.startswith(("on_train", "on_before", "on_after")))
+
+
+@dataclass
+class Selection:
+    """The config's callbacks and the shipped attacks, sorted by what can be done with them.
+
+    Args:
+        attacks: Those that only watch.
+        defences: The defences and aggregation rules that work on a finished update.
+        active: The keys of the attacks that need to take part in training.
+        in_training: The keys of the defences and algorithms that act during it.
+    """
+
+    attacks: list[FederatedCallback] = field(default_factory=list)
+    defences: list[FederatedCallback] = field(default_factory=list)
+    active: list[str] = field(default_factory=list)
+    in_training: list[str] = field(default_factory=list)
+
+
+def select(config: Config, written: Mapping[str, Any]) -> Selection:
+    """`written` is the config's callbacks as they were given: an attack that is null there is left out."""
+    attacks = {
+        key: section
+        for key, section in attack_sections(config).items()
+        if key in config.callbacks or key not in written
+    }
+    for key in attacks.keys() - config.callbacks.keys():
+        attacks[key] = _on_every_client(key, attacks[key])
+    chosen = Selection()
+    for callback in build(config, {**config.callbacks, **attacks}):
+        contract, takes_part = callback.contract, any(overrides(callback, hook) for hook in ACTIVE_HOOKS)
+        if contract.attack and (takes_part or contract.tests_guarantee):
+            chosen.active.append(callback.key)
+        elif contract.attack:
+            chosen.attacks.append(callback)
+        elif (
+            takes_part or contract.stage <= Stage.LOCAL_TRAINING or any(overrides(callback, h) for h in TRAINING_HOOKS)
+        ):
+            chosen.in_training.append(callback.key)
+        else:
+            chosen.defences.append(callback)
+    return chosen
+
+
+def _on_every_client(key: str, section: dict[str, Any]) -> dict[str, Any]:
+    """A shipped attack's settings with no single victim, if it can do without one."""
+    try:
+        return callback_sections({key: section | {"client": None}}, "callbacks")[key]
+    except UserError:
+        return section

@@ -1,0 +1,72 @@
+"""The `opacus` command: a config's DP-SGD, as the numbers that each site gives to Opacus in a plain loop."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fl_lightning.app.config.files import load_layers, merged
+from fl_lightning.app.config.schema import Config, values_of
+from fl_lightning.app.run.folder import json_bytes
+from fl_lightning.errors import UserError
+from fl_lightning.files import write_file
+
+AS_OPACUS_DOES = {"clipping": "sample", "unit": "record", "noise_at": "client"}
+"""The settings of DP-SGD that Opacus has no other value for."""
+SHOWN = ("examples", "noise_multiplier", "max_grad_norm", "sample_rate", "steps_per_round", "steps", "epsilon", "delta")
+
+
+def site_numbers(config: Config) -> dict[str, dict[str, Any]]:
+    """By site. `steps` is the most that it may take over all rounds, and `epsilon` is what those spend."""
+    from fl_lightning import Federation, Gaussian, epsilon_of
+    from fl_lightning.app.run import assembly
+    from fl_lightning.callbacks import DPSGD
+    from fl_lightning.engine.options import LocalWork
+
+    callbacks = [callback for callback in config.build_callbacks() if not callback.contract.attack]
+    if (dp := next((callback for callback in callbacks if isinstance(callback, DPSGD)), None)) is None:
+        raise UserError("the config has no dp_sgd, so there is nothing for Opacus to do; give --config a DP-SGD run's")
+    for name, value in AS_OPACUS_DOES.items():
+        if getattr(dp, name, value) != value:
+            raise UserError(f"Opacus cannot give this guarantee: it has only callbacks.{dp.key}.{name}={value}")
+    assembly.check_names(config)
+    fabric = assembly.build_fabric(replace(config.fabric, devices=1, num_nodes=1))
+    data = assembly.build_data(config)
+    options = values_of(config.federation) | values_of(config.client, LocalWork)
+    federation = Federation(
+        **options, callbacks=callbacks, seed=config.seed, secure_noise=config.secure_noise, fabric=fabric
+    )
+    setup = federation.prepare(assembly.build_module(config, data, fabric.device), data).setup
+    if not setup.ledger.claims(dp.key):
+        raise UserError(setup.ledger.statement(dp.key).sentence)
+
+    sites = {}
+    appearances = setup.cohorts.appearances(setup.streams, config.federation.rounds)
+    for client, (work, rounds) in enumerate(zip(setup.batchings, appearances, strict=True)):
+        spent = [Gaussian(dp.sigma, work.rate, work.steps * rounds)] if rounds else []
+        sites[data.site_names[client] if data.site_names else str(client)] = {
+            "examples": work.records,
+            "noise_multiplier": dp.sigma,
+            "max_grad_norm": dp.clip,
+            "sample_rate": work.rate,
+            "expected_batch_size": work.batch_size,
+            "steps_per_round": work.steps,
+            "steps": work.steps * rounds,
+            "epsilon": epsilon_of(spent, dp.delta, dp.accountant) if spent else 0.0,
+            "delta": dp.delta,
+            "accountant": "prv" if dp.accountant == "tight" else "rdp",
+        }
+    return sites
+
+
+def print_site_numbers(configs: Sequence[str], overrides: Sequence[str], output: str | None) -> None:
+    from fl_lightning.app.reporters.terminal import console
+
+    if output and (Path(output).is_dir() or not Path(output).parent.is_dir()):
+        raise UserError(f"--output must be a file in a folder that exists, got {output}")
+    sites = site_numbers(Config.from_dict(merged(load_layers(configs, overrides))))
+    for site, numbers in sites.items():
+        console().print(f"{site}: " + " ".join(f"{name}={numbers[name]:.6g}" for name in SHOWN))
+    if output:
+        write_file(Path(output), json_bytes(sites))
+        print(f"The numbers are in {output}")
