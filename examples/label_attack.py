@@ -2,13 +2,13 @@
 
 from scipy.stats import binom
 
-from fl_lightning import Contract, FederatedCallback, Message, Scoring, Server, Setup, Stage, labels_of
+from fl_lightning import Capability, Contract, FederatedCallback, Message, Scoring, Server, Setup, Stage, labels_of
 
 
 class CommonestLabel(FederatedCallback):
     """A curious server names each client's commonest class: the one whose output bias its update raises most."""
 
-    contract = Contract(Stage.RECEIVE, attack=True)
+    contract = Contract(Stage.RECEIVE, needs={Capability.INDIVIDUAL_UPDATES}, attack=True)
 
     def on_federation_start(self, setup: Setup) -> None:
         self.bias = setup.layout.parameters[-1][0]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fl_lightning import ArraySamples, Records, UserError, concatenate, form_of, leaves_of, with_leaves
+from fl_lightning import Records, UserError, concatenate, form_of, leaves_of, with_leaves
 from fl_lightning.callbacks.defenses.dp_sgd import layerwise
 from fl_lightning.callbacks.defenses.dp_sgd.clipping import Rows, Sums, add_clipped, add_to
 from fl_lightning.callbacks.defenses.dp_sgd.record_step import RecordStep
@@ -43,6 +43,7 @@ class SampleGradients:
 
     def __init__(self, step: RecordStep, records: Records, plan: Plan) -> None:
         self.step, self.records, self.plan, self.trained = step, records, plan, step.trained
+        self._in_rows = records.in_rows and plan.copies == 1
         self.lost = 0
         """Records that add nothing, because the weights gave them a gradient that is not finite, or an error."""
 
@@ -66,31 +67,42 @@ class SampleGradients:
     def rows(self, positions: Sequence[int]) -> Iterator[tuple[list[int], Rows]]:
         """These records' gradients, a chunk at a time."""
         size = max(VALUES_PER_CHUNK // sum(parameter.numel() for parameter in self.trained), 1)
-        groups = self._by_form(positions) if self.plan.route == "vmap" else [dict.fromkeys(positions)]
-        for group in groups:
-            for chunk in (list(group)[start : start + size] for start in range(0, len(group), size)):
+        for group in self._by_form(positions) if self.plan.route == "vmap" else [dict.fromkeys(positions)]:
+            members = list(group)
+            for chunk in (members[start : start + size] for start in range(0, len(members), size)):
                 vectorizable = self.plan.route == "vmap" and len(chunk) > 1
-                if vectorizable and (rows := self.vectorized([group[position] for position in chunk])) is not None:
+                if vectorizable and (rows := self._chunk_at_once(chunk, group)) is not None:
                     yield chunk, rows
                 else:
                     yield from (([position], self._looped([position] * self.plan.copies)) for position in chunk)
 
+    def _chunk_at_once(self, chunk: list[int], batches: dict[int, Any]) -> Rows | None:
+        if not self._in_rows:
+            return self.vectorized([batches[position] for position in chunk])
+        batch = self.records.batch(chunk)
+        if not all(isinstance(leaf, Tensor) for leaf in leaves_of(batch)):
+            return None
+        return self._vectorized(batch, [leaf.unsqueeze(1) for leaf in leaves_of(batch)])
+
     def vectorized(self, batches: Sequence[Any], randomness: str = "different") -> Rows | None:
         """For one-record batches of one form. None where torch cannot vectorize the step."""
-        first = leaves_of(batches[0])
         columns = [column for column in zip(*map(leaves_of, batches), strict=True) if isinstance(column[0], Tensor)]
+        return self._vectorized(batches[0], [torch.stack(column) for column in columns], randomness)
+
+    def _vectorized(self, form: Any, stacked: list[Tensor], randomness: str = "different") -> Rows | None:
+        """`stacked` holds each tensor of a batch of that form, with one more dimension for the records."""
+        first = leaves_of(form)
 
         def loss(values: list[Tensor], tensors: list[Tensor]) -> Any:
             remaining = iter(tensors)
-            batch = with_leaves(batches[0], (next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in first))
+            batch = with_leaves(form, (next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in first))
             with self.step.holding(values), _SharedBranches():
                 return self.step.loss(batch) * self.plan.scale  # type: ignore[operator]
 
         each_record = torch.func.vmap(torch.func.grad_and_value(loss), in_dims=(None, 0), randomness=randomness)
         try:
             with self.step.muted(), torch.enable_grad():
-                stacked = [torch.stack(column).detach() for column in columns]
-                gradients, losses = each_record([parameter.detach() for parameter in self.trained], stacked)
+                gradients, losses = each_record(*([t.detach() for t in part] for part in (self.trained, stacked)))
         except STEP_ERRORS as error:
             log.debug("training_step cannot be vectorized, so records are taken one by one: %s", error)
             return None
@@ -103,11 +115,13 @@ class SampleGradients:
         return self.records.batch([position] * self.plan.copies)
 
     def _by_form(self, positions: Sequence[int]) -> list[dict[int, Any]]:
+        if self._in_rows:
+            return [dict.fromkeys(positions)]
         groups: dict[Any, dict[int, Any]] = defaultdict(dict)
         for position in positions:
             batch = self.alone(position)
             groups[form_of(batch)][position] = batch
-            if self.records.runs_module:
+            if self.records.has_hooks:
                 self.step.guard.undo()
         return list(groups.values())
 
@@ -153,7 +167,7 @@ class SampleGradients:
 
     def _side_by_side(self, positions: list[int]) -> Any:
         """One batch with a row for each record, or None if they differ in form."""
-        if isinstance(self.records.samples, ArraySamples):
+        if self._in_rows:
             return self.records.batch(positions)
         batches = [self.alone(position) for position in positions]
         tensors = [[leaf for leaf in leaves_of(batch) if isinstance(leaf, Tensor)] for batch in batches]

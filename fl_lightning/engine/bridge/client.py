@@ -146,7 +146,8 @@ class TrainerClient:
         if isinstance(loader, RecordLoader | PoissonLoader):
             drawn, prepare = loader.drawn.popleft(), partial(transferred, self.module)
             turn.batch_is_empty = drawn.empty
-            turn.batch_records = Records(drawn.samples, prepare, drawn.patients, has_transfer_hooks(self.module))
+            has_hooks = any(map(has_transfer_hooks, (self.module, getattr(trainer, "datamodule", None))))
+            turn.batch_records = Records(drawn.samples, prepare, drawn.patients, has_hooks)
         elif self.callbacks.needs(Capability.GRADIENTS):
             turn.batch_records = Records(BatchSamples.of([batch]), _unchanged)
         if self.attacked and not turn.batch_is_empty:

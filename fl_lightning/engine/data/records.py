@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, TensorDataset
+from torch.utils.data import ConcatDataset, TensorDataset, default_collate
 
 from fl_lightning.engine.data.samples import ArraySamples, DatasetSamples, Samples, underlying
 from fl_lightning.engine.data.sampling import Batching
@@ -25,16 +25,22 @@ class Records:
         samples: The records, already loaded.
         prepare: Does to a collated batch all that is done before `training_step` gets it.
         patients: Each record's patient, where whole patients were drawn.
-        runs_module: Whether `prepare` calls hooks of the module, which may change it.
+        has_hooks: Whether `prepare` calls the user's hooks, which may do anything to a batch or to the module.
     """
 
     samples: Samples
     prepare: Callable[[Any], Any]
     patients: Tensor | None = None
-    runs_module: bool = False
+    has_hooks: bool = False
 
     def __len__(self) -> int:
         return len(self.samples)
+
+    @property
+    def in_rows(self) -> bool:
+        """Whether a batch is known to hold each record as one row, so that none has to be collated alone."""
+        stacks = isinstance(self.samples, ArraySamples) or getattr(self.samples, "collate", None) is default_collate
+        return stacks and not self.has_hooks
 
     def batch(self, positions: Sequence[int]) -> Any:
         """What `training_step` would get if the loader had drawn just these."""

@@ -123,7 +123,7 @@ def transferred(module: LightningModule, batch: Any, *, device: torch.device, dt
     return module.on_after_batch_transfer(placed(batch, device, dtype), 0)
 
 
-def has_transfer_hooks(module: LightningModule) -> bool:
+def has_transfer_hooks(module: Any) -> bool:
     hooks = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
     return any(has_own(module, hook) for hook in hooks)
 
