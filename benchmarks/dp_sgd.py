@@ -78,7 +78,7 @@ if __name__ == "__main__":
             started = time.perf_counter()
             run()
             times[name].append((time.perf_counter() - started) / STEPS * 1000)
-    medians = {name: statistics.median(each) for name, each in times.items()}
+    medians = {name: statistics.median(turns) for name, turns in times.items()}
     print("| Step | ms | Speed against Opacus's default |\n|---|---|---|")
     for name, median in medians.items():
         print(f"| {name} | {median:.0f} | {medians['Opacus, default (hooks)'] / median:.1f} |")

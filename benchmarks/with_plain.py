@@ -12,13 +12,13 @@ if workloads.PROCESSES > 1:
     dist.init_process_group("gloo")
 network, (images, labels) = workloads.lenet5(), workloads.load(arguments.data, "train")
 parameters, shards = list(network.parameters()), torch.randperm(len(images)).view(workload.clients, -1)
-weights, cohorts = [each.detach().clone() for each in parameters], torch.Generator().manual_seed(arguments.seed)
+weights, cohorts = [tensor.detach().clone() for tensor in parameters], torch.Generator().manual_seed(arguments.seed)
 round_ends = []
 for _ in range(arguments.rounds):
-    total = torch.zeros(sum(each.numel() for each in weights))
+    total = torch.zeros(sum(tensor.numel() for tensor in weights))
     cohort = torch.randperm(workload.clients, generator=cohorts)[: workload.cohort]
     for shard in shards[cohort[workloads.RANK :: workloads.PROCESSES]]:
-        torch._foreach_copy_([each.data for each in parameters], weights)
+        torch._foreach_copy_([tensor.data for tensor in parameters], weights)
         optimizer = workloads.make_optimizer(workload, parameters, workload.lr)
         for _ in range(workload.epochs):
             for rows in shard[torch.randperm(len(shard))].split(workload.batch_size):
@@ -27,11 +27,13 @@ for _ in range(arguments.rounds):
                     loss = F.cross_entropy(network(images[rows]), labels[rows])
                 loss.backward()
                 optimizer.step()
-        total += torch.cat([each.detach().flatten() for each in parameters])
+        total += torch.cat([tensor.detach().flatten() for tensor in parameters])
     if workloads.PROCESSES > 1:
         dist.all_reduce(total)
-    for weight, part in zip(weights, (total / workload.cohort).split([each.numel() for each in weights]), strict=True):
+    for weight, part in zip(
+        weights, (total / workload.cohort).split([tensor.numel() for tensor in weights]), strict=True
+    ):
         weight.copy_(part.view(weight.shape))
     round_ends.append(time.time())
-torch._foreach_copy_([each.data for each in parameters], weights)
+torch._foreach_copy_([tensor.data for tensor in parameters], weights)
 workloads.report(round_ends, network, arguments.data)

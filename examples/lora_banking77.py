@@ -1,7 +1,7 @@
 """Fine-tunes a Hugging Face text model with LoRA under DP-SGD, on the tokenizer's own batches.
 
     pip install transformers peft
-    python examples/lora_banking77.py FOLDER [--model NAME_OR_FOLDER] [--epsilon 8] [--epochs 3]
+    python examples/lora_banking77.py FOLDER [--model NAME_OR_FOLDER] [--epsilon 8] [--epochs 2]
 
 FOLDER holds `train.csv` and `test.csv` of Banking77 (Casanueva et al. 2020, PolyAI; CC BY 4.0).
 """
@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--epsilon", type=float, default=8)
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=2)
     arguments = parser.parse_args()
 
     train, test = read(arguments.folder / "train.csv"), read(arguments.folder / "test.csv")
@@ -56,7 +56,10 @@ def main() -> None:
     classes, tokenizer = sorted({row["category"] for row in test}), AutoTokenizer.from_pretrained(arguments.model)
 
     def loader(rows: list[dict[str, str]]) -> DataLoader:
-        records = [{**tokenizer(row["text"], truncation=True), "label": classes.index(row["category"])} for row in rows]
+        records = [
+            {**tokenizer(row["text"], truncation=True, max_length=32), "label": classes.index(row["category"])}
+            for row in rows
+        ]
         return DataLoader(records, batch_size=256, collate_fn=DataCollatorWithPadding(tokenizer))
 
     dp = DPSGD(target_epsilon=arguments.epsilon, clip=1.0)

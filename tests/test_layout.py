@@ -17,7 +17,7 @@ LEVELS = {
     "engine": 1,
     "leakage": 2,
     "models": 2,
-    "recording": 2,
+    "recording": 3,
     "callbacks": 3,
     "datamodules": 3,
     "app": 4,

@@ -120,3 +120,22 @@ def test_the_docs_list_of_keys_is_the_schemas_and_their_links_lead_somewhere(cli
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_the_lora_example_trains_a_text_model_on_its_tokenizers_batches(monkeypatch, capsys):
+    from transformers import BertConfig, BertModel, BertTokenizerFast
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "card", "cash", "my"]
+    Path("tiny").mkdir()
+    Path("tiny/vocab.txt").write_text("\n".join(words))
+    BertTokenizerFast.from_pretrained("tiny").save_pretrained("tiny")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    BertModel(BertConfig(vocab_size=len(words), initializer_range=0.3, **sizes)).save_pretrained("tiny")
+    rows = [f"{'my ' * (number % 3 == 0)}{word} {word},{word}" for number in range(256) for word in ("card", "cash")]
+    for split in ("train", "test"):
+        Path(f"{split}.csv").write_text("\n".join(["text,category", *rows]))
+    monkeypatch.setattr(sys, "argv", ["lora", ".", "--model=tiny", "--epochs=10"])
+    runpy.run_path(str(ROOT / "examples/lora_banking77.py"), run_name="__main__")
+    accuracy, epsilon = map(float, re.search(r"accuracy (\S+) at epsilon (\S+)", capsys.readouterr().out).groups())
+    assert accuracy > 0.9
+    assert 7.9 < epsilon <= 8

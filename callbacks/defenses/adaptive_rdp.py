@@ -169,5 +169,5 @@ class AdaptiveRDP(FederatedCallback):
 def _variance(records: Iterable[Mapping[str, float]]) -> float:
     """Of all the entries of the round's updates."""
     moments = [(record["mean"], record["mean_square"]) for record in records] or [(0.0, 0.0)]
-    mean, mean_square = (sum(each) / len(moments) for each in zip(*moments, strict=True))
+    mean, mean_square = (sum(column) / len(moments) for column in zip(*moments, strict=True))
     return max(mean_square - mean**2, 0.0)

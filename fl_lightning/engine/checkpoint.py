@@ -5,17 +5,24 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from fl_lightning.errors import UserError
 from fl_lightning.files import replacing
 
 FORMAT_VERSION = 1
+NUMPY_SCALARS: list[Any] = [
+    np.float64(0).__reduce__()[0],
+    np.dtype,
+    *(type(np.dtype(code)) for code in "?bBhHiIlLqQefd"),
+]
+"""Earlier releases stored NumPy's numbers as a callback logged them."""
 
 
 def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
     with replacing(path) as file:
-        torch.save({"format_version": FORMAT_VERSION, **state}, file)
+        torch.save({"format_version": FORMAT_VERSION, **_plain(state)}, file)
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
@@ -24,7 +31,8 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
             # torch.load does not verify checksums, and would hand back damaged weights.
             if archive.testzip() is not None:
                 raise zipfile.BadZipFile("a checksum does not match")
-        state = torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals(NUMPY_SCALARS):
+            state = _plain(torch.load(path, map_location="cpu", weights_only=True))
     except pickle.UnpicklingError as error:
         raise UserError(f"the checkpoint {path} holds more than tensors and plain values, and is not loaded") from error
     except (OSError, RuntimeError, EOFError, zipfile.BadZipFile) as error:
@@ -37,3 +45,11 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
             f" {FORMAT_VERSION}; upgrade fl-lightning"
         )
     return state
+
+
+def _plain(state: Any) -> Any:
+    if type(state) is dict:
+        return {_plain(key): _plain(value) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(map(_plain, state))
+    return state.item() if isinstance(state, np.generic) else state

@@ -1,9 +1,10 @@
 import errno
 
+import numpy as np
 import pytest
 import torch
 
-from fl_lightning import callbacks
+from fl_lightning import FederatedCallback, callbacks
 from fl_lightning.engine.api.reporting import Reporter
 from fl_lightning.errors import RunError, UserError
 from helpers import digits, fit, weights
@@ -88,3 +89,19 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
     with pytest.raises(RunError, match="No space left"):
         fit(rounds=2, checkpoint=tmp_path / "c", resume=tmp_path / "c")
     assert (tmp_path / "c").read_bytes() == before and [each.name for each in tmp_path.iterdir()] == ["c"]
+
+
+def test_numpy_and_torch_scalars_are_stored_as_plain_numbers_and_stored_ones_open(tmp_path):
+    class Logs(FederatedCallback):
+        def on_commit(self, commit):
+            commit.log("numpy", np.float32(0.5)), commit.log("torch", torch.tensor(3))
+
+        def state_dict(self):
+            return {"count": np.int64(2)}
+
+    fit(Logs(), rounds=1, checkpoint=tmp_path / "c")
+    state = torch.load(tmp_path / "c", weights_only=True)
+    assert (state["history"][0]["logs/numpy"], state["history"][0]["logs/torch"]) == (0.5, 3)
+    state["history"][0]["logs/numpy"] = np.float64(0.25)
+    torch.save(state, tmp_path / "c")
+    assert type(fit(Logs(), resume=tmp_path / "c")[1].history[0]["logs/numpy"]) is float

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -18,9 +18,7 @@ from fl_lightning import (
     Claim,
     Commit,
     Contract,
-    Injected,
     PoissonLoader,
-    Records,
     SettingError,
     Setup,
     Stage,
@@ -36,15 +34,12 @@ from fl_lightning.callbacks.defenses.dp_sgd.clipping import Sums, add_clipped, a
 from fl_lightning.callbacks.defenses.dp_sgd.gradient_window import GradientWindow
 from fl_lightning.callbacks.defenses.dp_sgd.record_step import RecordStep
 from fl_lightning.callbacks.defenses.dp_sgd.sample_gradients import Plan, SampleGradients
-from fl_lightning.callbacks.defenses.dp_sgd.self_check import SelfCheck
+from fl_lightning.callbacks.defenses.dp_sgd.self_check import Planner
 from fl_lightning.callbacks.defenses.dp_sgd.spending import Spending
 from fl_lightning.callbacks.defenses.gaussian import GaussianDefense
 from fl_lightning.callbacks.defenses.guarantees import warn_of_large_delta
 
 log = logging.getLogger(__name__)
-
-CHECK_ATTEMPTS = 10
-"""The batches that the self-check may need to find records that it can compare."""
 
 
 def thesis_score(sigma: float, records: int, batch_size: int, rounds: int, delta: float) -> float:
@@ -110,9 +105,8 @@ class DPSGD(GaussianDefense):
     def on_federation_start(self, setup: Setup) -> None:
         refusals.check_module(setup, self.key)
         spending = self._spending = Spending.of(setup, unit=self.unit, clips_batches=self.clipping == "batch")
-        self._plan: Plan | None = None
+        self._planner, self._warned_of_loss = Planner(self.key, checks_loss=self.check_gradients), False
         self._stored_holdings: str | None = None
-        self._checks_left, self._warned_of_loss = CHECK_ATTEMPTS if self.check_gradients else 0, False
         warn_of_large_delta(self.delta, spending.protected.units, self.unit, self.key)
         poisson = setup.batchings[0].poisson
         claim = Claim(
@@ -141,7 +135,7 @@ class DPSGD(GaussianDefense):
     def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         """Sums the clipped gradients. The module's own pass follows, for what it logs."""
         turn, step = turn_of(trainer), self._step(trainer, pl_module)
-        if trainer.accumulate_grad_batches == 1 or batch_idx % trainer.accumulate_grad_batches == 0:
+        if batch_idx % trainer.accumulate_grad_batches == 0:
             step.sums, step.by_others = {}, {}
         if isinstance(trainer, StandInTrainer):
             trainer.skip_backward = True
@@ -189,7 +183,7 @@ class DPSGD(GaussianDefense):
             turn.guard.watches_steps = True
             window = GradientWindow(pl_module, turn.guard, self.key)
             others = [other for other in trainer.callbacks if other is not self]
-            turn.cleanup.enter_context(window.watching(trainer.optimizers[0], others))
+            turn.cleanup.enter_context(window.watching(trainer, others))
             turn.scratch[self.key] = _Step(window)
         return turn.scratch[self.key]
 
@@ -200,7 +194,7 @@ class DPSGD(GaussianDefense):
             gradients = SampleGradients(record_step, records, Plan())
             gradients.add_unclipped(step.sums, 1 / trainer.accumulate_grad_batches)
         else:
-            step.plan = self._checked_plan(record_step, records)
+            step.plan = self._planner.plan_for(record_step, records)
             gradients = SampleGradients(record_step, records, step.plan)
             gradients.add(step.sums, self.clip, log_loss=simulated)
         if simulated:
@@ -211,22 +205,6 @@ class DPSGD(GaussianDefense):
             log.warning(
                 "%s: some records' gradients are not finite, and add nothing; lower the learning rate.", self.key
             )
-
-    def _checked_plan(self, record_step: RecordStep, records: Records) -> Plan:
-        """The check is of the client's own module. One that the server has put layers in front of goes the same way."""
-        module = record_step.module
-        if self._plan is None or self._checks_left:
-            check = SelfCheck(
-                replace(record_step, module=module.host if isinstance(module, Injected) else module), records
-            )
-            self._plan = self._plan or check.plan()
-            # A network of known layers keeps its examples apart.
-            if self._checks_left and (self._plan.route == "layerwise" or check.loss_is_a_sum(self._plan, self.key)):
-                self._checks_left = 0
-            self._checks_left = max(self._checks_left - 1, 0)
-        if self._plan.route == "layerwise" and not layerwise.applies_to(module):
-            return Plan("vmap")
-        return self._plan
 
     def _add_noisy_gradient(self, trainer: Any, pl_module: LightningModule, step: _Step) -> None:
         turn, trained = turn_of(trainer), [parameter for parameter in pl_module.parameters() if parameter.requires_grad]

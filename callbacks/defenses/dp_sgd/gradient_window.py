@@ -47,7 +47,7 @@ class GradientWindow:
         self._opened = None
 
     @contextmanager
-    def watching(self, optimizer: Optimizer, callbacks: list[Any]) -> Iterator[None]:
+    def watching(self, trainer: Any, callbacks: list[Any]) -> Iterator[None]:
         """Keeps watch for the length of a client's training."""
         suspects = [other for other in callbacks if any(has_own(other, hook) for hook in DATA_HOOKS)]
         patches: list[tuple[Any, str, Callable]] = [
@@ -56,7 +56,10 @@ class GradientWindow:
             for hook in GRADIENT_HOOKS
             if has_own(other, hook)
         ]
-        patches.append((optimizer, "step", self._guarded_step))
+        patches.append((trainer.optimizers[0], "step", self._guarded_step))
+        if trainer.world_size == 1:
+            # The batch's own gradient would only be thrown away. DDP, though, waits for every backward pass.
+            patches.append((trainer.precision_plugin, "backward", lambda *_: lambda *_, **__: None))
         originals = [vars(owner).get(name) for owner, name, _ in patches]
         for owner, name, wrap in patches:
             vars(owner)[name] = functools.wraps(getattr(owner, name))(wrap(owner, getattr(owner, name)))

@@ -15,7 +15,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torchmetrics import Metric
 
-from fl_lightning import Records, UserError, flatten, form_of, labels_of
+from fl_lightning import Injected, Records, UserError, flatten, form_of, labels_of
 from fl_lightning.callbacks.defenses.dp_sgd import layerwise
 from fl_lightning.callbacks.defenses.dp_sgd.record_step import RecordStep
 from fl_lightning.callbacks.defenses.dp_sgd.sample_gradients import STEP_ERRORS, Plan, SampleGradients
@@ -27,7 +27,32 @@ ROUNDING, MISMATCH = 1e-3, 1e-2
 """Relative differences: what another route may show, and what makes a loss another loss."""
 SEARCHED, COMPARED = 64, 6
 """So many of a batch's records are looked at, and so many of them compared."""
+ATTEMPTS = 10
+"""The batches that it may take to find records that can be compared."""
 OPT_OUT = "check_gradients=False trains on each record's own loss all the same"
+
+
+class Planner:
+    """Runs the self-check on the first batches of a fit, and keeps its result."""
+
+    def __init__(self, key: str, *, checks_loss: bool) -> None:
+        self.key, self.attempts_left = key, ATTEMPTS if checks_loss else 0
+        self.plan: Plan | None = None
+
+    def plan_for(self, step: RecordStep, records: Records) -> Plan:
+        """The check is of the client's own module. One that the server has put layers in front of goes the same way."""
+        if self.plan is None or self.attempts_left:
+            own_module = step.module.host if isinstance(step.module, Injected) else step.module
+            check = SelfCheck(replace(step, module=own_module), records)
+            self.plan = self.plan or check.plan()
+            # A network of known layers keeps its examples apart.
+            settled = (
+                not self.attempts_left or self.plan.route == "layerwise" or check.loss_is_a_sum(self.plan, self.key)
+            )
+            self.attempts_left = 0 if settled else self.attempts_left - 1
+        if self.plan.route == "layerwise" and not layerwise.applies_to(step.module):
+            return Plan("vmap")
+        return self.plan
 
 
 class SelfCheck:

@@ -1,12 +1,15 @@
 """What a run tells the outside, and the interface of those who listen."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from fl_lightning.engine.api.results import AttackResult
+from fl_lightning.errors import UserError
 from fl_lightning.privacy.ledger import Statement
 
 Metrics = dict[str, Any]
@@ -80,6 +83,15 @@ class Outcome:
     def metrics(self) -> Metrics:
         """The last value of every metric."""
         return last_values(self.history)
+
+
+def plain_value(name: str, value: Any) -> Any:
+    """A logged value as Python's own number or text, which checkpoints and JSON can hold."""
+    if isinstance(value, np.generic | np.ndarray | Tensor):
+        if math.prod(value.shape) != 1:
+            raise UserError(f"{name} is logged with the shape {tuple(value.shape)}; a metric is one number or a text")
+        return value.item()
+    return value
 
 
 def last_values(history: Sequence[Metrics]) -> Metrics:

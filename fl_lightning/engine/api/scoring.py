@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_lightning.engine.api.reporting import RoundReport, Table
+from fl_lightning.engine.api.reporting import RoundReport, Table, plain_value
 from fl_lightning.engine.api.round_result import RoundResult
 from fl_lightning.engine.api.views import Notes
 from fl_lightning.engine.data.federated import FederatedData
@@ -51,7 +51,7 @@ class Scoring:
 
     def log(self, name: str, value: Any) -> None:
         """Logs a metric under the callback's key."""
-        self._report.metrics[f"{self._key}/{name}"] = value
+        self._report.metrics[f"{self._key}/{name}"] = plain_value(f"{self._key}/{name}", value)
 
     def log_picture(self, name: str, picture: np.ndarray) -> None:
         """Logs a uint8 picture (H, W, 3) under the callback's key."""

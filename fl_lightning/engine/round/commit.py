@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from fl_lightning.engine.api.messages import MeanUpdate
-from fl_lightning.engine.api.reporting import Metrics, RoundReport
+from fl_lightning.engine.api.reporting import Metrics, RoundReport, plain_value
 from fl_lightning.engine.api.round_result import RoundResult
 from fl_lightning.engine.api.scoring import Scoring
 from fl_lightning.engine.api.views import Commit, Delivery, Probe, Server, Turn
@@ -81,7 +81,7 @@ def commit(runner: RoundRunner, result: RoundResult, earlier: Mapping[str, Any])
     metrics |= _traffic(result, earlier) | _training_metrics(result)
 
     def log(key: str, name: str, value: float | str | None) -> None:
-        metrics[f"{key}/{name}"] = value
+        metrics[f"{key}/{name}"] = plain_value(f"{key}/{name}", value)
 
     runner.clients.keep_states(result.receipts)
     for callback in runner.callbacks.having("on_commit"):

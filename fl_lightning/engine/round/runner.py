@@ -129,8 +129,8 @@ class RoundRunner:
 
     def _release(self, callback: FederatedCallback, mean: MeanUpdate, server: Server) -> object:
         returned = callback.on_release(mean.copy() if callback.contract.attack else mean, server)
-        if server.streams.secure:
-            # Each process drew other noise from its operating system, and they must agree on one model.
+        if self.processes.count > 1:
+            # Operating systems, and unlike GPUs from one seed, draw other noise. The processes must agree on one model.
             released, returned = self.processes.from_first(on_cpu((mean.released(), returned)))
             mean.set_released(released.to(self.setup.device))
         return returned

@@ -32,13 +32,13 @@ def train_stack(
     shares = ((torch.arange(rows.shape[2]) < sizes[..., None]) / sizes[..., None].clamp(min=1).double()).to(weights)
     rows, losses = rows.to(weights.device), weights.new_zeros(rows.shape)
     for step, (clients, width) in enumerate(zip((sizes > 0).sum(1).tolist(), sizes.amax(1).tolist(), strict=True)):
-        inputs, labels = (each.to(weights.device) for each in examples.take(rows[step, :clients, :width].flatten()))
+        inputs, labels = (part.to(weights.device) for part in examples.take(rows[step, :clients, :width].flatten()))
         leaves = optimizer.leaves(clients)
         with autocast():
             logits = stacked_forward(layers, leaves, inputs.view(clients, width, *inputs.shape[1:]))
-            each = example_losses(logits.flatten(0, 1), labels).view(clients, width)
-        optimizer.step(torch.autograd.grad(each, leaves, shares[step, :clients, :width].to(each.dtype)))
-        losses[step, :clients, :width] = each.detach()
+            by_example = example_losses(logits.flatten(0, 1), labels).view(clients, width)
+        optimizer.step(torch.autograd.grad(by_example, leaves, shares[step, :clients, :width].to(by_example.dtype)))
+        losses[step, :clients, :width] = by_example.detach()
         yield True
 
     torch._foreach_copy_(views, parameters)
@@ -66,15 +66,15 @@ class _StackedOptimizer:
     def __init__(self, template: torch.optim.Optimizer, parameters: list[Tensor]) -> None:
         self.kind, self.options, self.parameters = type(template), template.defaults, parameters
         moments = bool(self.options["momentum"]) if self.kind is torch.optim.SGD else 2
-        self.moments = [[torch.zeros_like(each) for each in parameters] for _ in range(moments)]
-        self.steps = [torch.zeros((), device=each.device) for each in parameters]
+        self.moments = [[torch.zeros_like(tensor) for tensor in parameters] for _ in range(moments)]
+        self.steps = [torch.zeros((), device=tensor.device) for tensor in parameters]
         self._leaves: list[Tensor] = []
 
     def leaves(self, clients: int) -> list[Tensor]:
         """The parameters of the first clients, to differentiate by. The others take no further step."""
         if not self._leaves or len(self._leaves[0]) != clients:
             self.parameters, *self.moments = ([t[:clients] for t in kind] for kind in (self.parameters, *self.moments))
-            self._leaves = [each.detach().requires_grad_() for each in self.parameters]
+            self._leaves = [tensor.detach().requires_grad_() for tensor in self.parameters]
         return self._leaves
 
     def step(self, gradients: Sequence[Tensor]) -> None:
