@@ -21,8 +21,10 @@ NUMPY_SCALARS: list[Any] = [
 
 
 def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
+    # The history is long, and was made plain as it was logged.
+    plain = {name: part if name == "history" else _plain(part) for name, part in state.items()}
     with replacing(path) as file:
-        torch.save({"format_version": FORMAT_VERSION, **_plain(state)}, file)
+        torch.save({"format_version": FORMAT_VERSION, **plain}, file)
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
