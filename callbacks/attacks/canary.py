@@ -19,8 +19,10 @@ from fl_lightning import (
     Delivery,
     FederatedCallback,
     Finding,
+    Ledger,
     MeanUpdate,
     Message,
+    Scoring,
     Server,
     SettingError,
     Setup,
@@ -28,10 +30,12 @@ from fl_lightning import (
     Streams,
     UserError,
     Verdict,
+    leakage,
     setting,
     turn_of,
 )
-from fl_lightning.privacy.auditing import epsilon_lower_bound
+from fl_lightning.callbacks.attacks.scoring import guarantees
+from fl_lightning.privacy.auditing import epsilon_lower_bound, gaussian_epsilon, rate_at_most
 
 
 class _UnusedWeights(nn.Module):
@@ -58,6 +62,15 @@ class CanaryAudit(FederatedCallback):
     statement's adversary stands. A bound above the claim refutes it; a bound below confirms nothing. Canaries change
     the model, so give them a run of their own.
 
+    A second, Gaussian test shows far more of a large epsilon. It assumes a Gaussian mechanism, so its figure voids
+    nothing; its error rates do, if they beat the statement's own trade-off curve.
+
+    Args:
+        canaries: How many are planted.
+        guesses: How many of the clearest are guessed at. None: all.
+        unit: Picks the statement to test. None: the run's first.
+        size: A canary's norm before clipping.
+
     Example:
         Federation(callbacks=[DPSGD(target_epsilon=1), CanaryAudit(canaries=1000)])
     """
@@ -78,7 +91,7 @@ class CanaryAudit(FederatedCallback):
             raise SettingError(f"guesses ({self.guesses}) cannot be more than canaries ({self.canaries})")
 
     def on_federation_start(self, setup: Setup) -> None:
-        statements = [each for each in setup.ledger.statements() if self.unit in (None, each.unit)]
+        statements = [stated for stated in setup.ledger.statements() if self.unit in (None, stated.unit)]
         if not statements:
             raise UserError(f"{self.key} tests a privacy statement, and this run makes none; add dp_sgd or client_dp")
         self._setup, self._claim = setup, statements[0]
@@ -129,7 +142,8 @@ class CanaryAudit(FederatedCallback):
             present = streams.shared(self.key).uniform(self.canaries) < cohorts.rate
         else:
             present = torch.full((self.canaries,), self._host in cohort)
-        return {cohorts.clients + each: partial(self._increment, each) for each in torch.where(present)[0].tolist()}
+        canaries = torch.where(present)[0].tolist()
+        return {cohorts.clients + canary: partial(self._increment, canary) for canary in canaries}
 
     def _increment(self, canary: int) -> Tensor:
         """A canary that is out sends a blank update, which is the statement's neighbouring data set."""
@@ -173,22 +187,50 @@ class CanaryAudit(FederatedCallback):
             bound(guesses=len(clearest), correct=int(clearest.sum()), risk=0.005),
         )
         most, claimed = bound(guesses=guesses, correct=guesses, risk=0.045), commit.ledger.epsilon(self._claim.callback)
-        refuted = claimed is not None and found > claimed
-        if refuted:
-            commit.ledger.void(
-                self._claim.callback, f"canaries prove epsilon above {found:.2f}, against {claimed:.3g} claimed"
-            )
         results = {"epsilon_lower_bound": found, "most_provable": most, "claimed_epsilon": claimed}
+        results["gaussian_epsilon_lower_bound"] = self._gaussian_bound() if self._claim.delta else None
+        if claimed is not None and found > claimed:
+            reason = f"canaries prove epsilon above {found:.2f}, against {claimed:.3g} claimed"
+            commit.ledger.void(self._claim.callback, reason)
+        elif claimed is not None and (reason := self._beats_trade_off(commit.ledger, claimed)):
+            commit.log("refutation", reason)
+        refuted = claimed is not None and not commit.ledger.claims(self._claim.callback)
         for name, value in (results | {"correct": correct / guesses, "refuted": int(refuted)}).items():
             commit.log(name, value)
+
+    def _error_limits(self, risk: float) -> tuple[float, float]:
+        """Upper limits of the false-positive and false-negative rates, when the upper half is guessed to be in."""
+        guessed = self.evidence.argsort(stable=True).argsort() >= self.canaries // 2
+        wrong = guessed[~self._included], ~guessed[self._included]
+        false_positives, false_negatives = (rate_at_most(int(errors.sum()), len(errors), risk / 2) for errors in wrong)
+        return false_positives, false_negatives
+
+    def _gaussian_bound(self) -> float:
+        return gaussian_epsilon(*self._error_limits(0.05), self._claim.delta)
+
+    def _beats_trade_off(self, ledger: Ledger, claimed: float) -> str | None:
+        false_positives, false_negatives = self._error_limits(guarantees.RISK)
+        allowed = ledger.statement(self._claim.callback).true_positive_rate(false_positives)
+        if 1 - false_negatives <= allowed:
+            return None
+        reason = guarantees.excess("the canary test", 1 - false_negatives, false_positives, claimed, allowed)
+        ledger.void(self._claim.callback, reason)
+        return reason
+
+    def on_score(self, scoring: Scoring) -> None:
+        if scoring.round == self._setup.rounds and self._included.any() and not self._included.all():
+            curve = {"canaries": (self.evidence[self._included], self.evidence[~self._included])}
+            scoring.log_picture("roc", leakage.roc_picture(curve, "Canaries that are in, against those that are out"))
 
     def findings(self, metrics: Mapping[str, Any]) -> Iterable[Finding]:
         if not metrics:
             return
         claimed, most = metrics["claimed_epsilon"], metrics["most_provable"]
         text = f"{self.canaries} canaries prove epsilon is at least {metrics['epsilon_lower_bound']:.2f}"
-        text += f" (95% confidence; they could prove at most {most:.1f})"
-        if metrics["refuted"]:
+        text += f" (95% confidence; they could prove at most {most:.1f}){_if_gaussian(metrics)}"
+        if "refutation" in metrics:
+            yield Finding("Canary audit", f"THE GUARANTEE IS FALSE: {metrics['refutation']}.", alarm=True)
+        elif metrics["refuted"]:
             yield Finding("Canary audit", f"THE GUARANTEE IS FALSE. {text}, but {claimed:.3g} was claimed.", alarm=True)
         elif claimed is None:
             yield Finding("Canary audit", f"{text}. No epsilon is claimed.")
@@ -197,20 +239,21 @@ class CanaryAudit(FederatedCallback):
             yield Finding("Canary audit", f"{verdict}. {text}; the claim is {claimed:.3g}.")
 
     def attack_results(self, metrics: Mapping[str, Any]) -> Iterable[AttackResult]:
-        result = partial(AttackResult, name=self.key, adversary=self._adversary, leaked="canaries")
+        measure = "epsilon that the canaries prove"
+        result = partial(AttackResult, name=self.key, adversary=self._adversary, leaked="canaries", measure=measure)
         if "refuted" not in metrics:
             yield result(verdict=Verdict.FAILED, detail="the canaries are tested in the last round, which did not run")
             return
         found, most, claimed = metrics["epsilon_lower_bound"], metrics["most_provable"], metrics["claimed_epsilon"]
-        result = partial(result, measure="epsilon that the canaries prove", amount=found, floor=0.0)
+        result = partial(result, amount=found, floor=0.0)
         if claimed is None:
             yield result(verdict=Verdict.DOES_NOT_APPLY, detail="no epsilon is claimed")
         elif metrics["refuted"]:
-            detail = f"THE GUARANTEE IS FALSE: epsilon is at least {found:.2f}, not {claimed:.3g}"
-            yield result(verdict=Verdict.LEAKS, detail=detail, refutes_guarantee=True)
+            reason = metrics.get("refutation", f"epsilon is at least {found:.2f}, not {claimed:.3g}")
+            yield result(verdict=Verdict.LEAKS, detail=f"THE GUARANTEE IS FALSE: {reason}", refutes_guarantee=True)
         else:
             doubt = f"; inconclusive, since they can prove at most {most:.1f}" if most < claimed else ""
-            detail = f"at least {found:.2f}, against {claimed:.3g} claimed{doubt}"
+            detail = f"at least {found:.2f}{_if_gaussian(metrics)}, against {claimed:.3g} claimed{doubt}"
             yield result(verdict=Verdict.NOT_BROKEN, detail=detail)
 
     def state_dict(self) -> dict[str, Any]:
@@ -218,3 +261,8 @@ class CanaryAudit(FederatedCallback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.evidence = state_dict["evidence"]
+
+
+def _if_gaussian(metrics: Mapping[str, Any]) -> str:
+    bound = metrics.get("gaussian_epsilon_lower_bound")
+    return "" if bound is None else f", or {bound:.2f} if the mechanism is Gaussian"

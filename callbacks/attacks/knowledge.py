@@ -1,13 +1,17 @@
-"""What a server that attacks images knows: public images, their range, and how its clients' optimizer responds."""
+"""What an attacker knows beforehand: public examples, their range, and how the clients' optimizer responds."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from fl_lightning import ArraySamples, NotApplicableError, Samples, inputs_of
+from fl_lightning import ArraySamples, NotApplicableError, Samples, Setup, UserError, inputs_of
+
+MOST_STEPS = 200
+"""The most steps of an optimizer that are played through."""
 
 
 @dataclass(frozen=True)
@@ -40,9 +44,21 @@ class PixelRange:
         return self.to_unit(inputs_of(samples.raw().whole()).float().cpu()).clamp(0, 1)
 
 
+def public_if_any(setup: Setup) -> Samples | None:
+    """The public split, for an attack that also works without one."""
+    try:
+        return setup.public("")
+    except UserError:
+        return None
+
+
+def are_images(inputs: Tensor) -> bool:
+    return inputs.ndim == 4 and inputs.is_floating_point() and inputs.shape[1] <= 4
+
+
 def require_images(public: Samples, key: str) -> None:
     inputs = inputs_of(public.raw().head(1).whole())
-    if inputs.ndim != 4 or not inputs.is_floating_point() or inputs.shape[1] > 4:
+    if not are_images(inputs):
         raise NotApplicableError(
             f"{key} needs images of shape (channels, height, width), but an example is {tuple(inputs.shape[1:])}"
         )
@@ -60,17 +76,43 @@ class Response:
     @classmethod
     def of(cls, optimizer: torch.optim.Optimizer, steps: int) -> Self:
         gradients = 10.0 ** torch.arange(-19, 7, dtype=torch.float64)
-        weights = torch.zeros_like(gradients, requires_grad=True)
-        try:
-            twin: Any = type(optimizer)([weights], lr=optimizer.param_groups[0]["lr"])  # type: ignore[call-arg]
-            twin.param_groups[0].update(
-                {k: v for k, v in optimizer.param_groups[0].items() if k != "params"}, fused=None
-            )
-            for step in range(min(steps, 200)):
-                weights.grad = gradients * (step == 0)
-                twin.step()
-        except (TypeError, ValueError, RuntimeError):
+        move = _move(optimizer, torch.zeros_like(gradients), lambda step: gradients * (step == 0), steps)
+        if move is None:
             return cls(float(optimizer.param_groups[0].get("lr") or 1), math.inf)
-        gains = -weights.detach() / gradients
+        gains = -move / gradients
         bent = torch.where((gains - gains[0]).abs() > 2e-3 * gains[0].abs())[0]
         return cls(float(gains[0]) or 1.0, float(gradients[bent[0] - 1]) if len(bent) else math.inf)
+
+
+def steady_gain(optimizer: torch.optim.Optimizer, steps: int) -> float:
+    """How far a round moves a weight whose gradient is 1 in every step."""
+    one = torch.ones(1, dtype=torch.float64)
+    move = _move(optimizer, 0 * one, lambda step: one, steps)
+    if move is None:
+        return float(optimizer.param_groups[0].get("lr") or 1) * steps
+    return -float(move) * max(steps / MOST_STEPS, 1) or 1.0
+
+
+def decay_of(optimizer: torch.optim.Optimizer, weights: Tensor, steps: int) -> Tensor:
+    """How a round moves weights that get no gradient. An attacker takes this out of the update."""
+    still = torch.zeros_like(weights, dtype=torch.float64)
+    if not optimizer.param_groups[0].get("weight_decay"):
+        return still
+    move = _move(optimizer, weights.double(), lambda step: still.clone(), steps)
+    return still if move is None else move * max(steps / MOST_STEPS, 1)
+
+
+def _move(
+    optimizer: torch.optim.Optimizer, start: Tensor, gradient: Callable[[int], Tensor], steps: int
+) -> Tensor | None:
+    """What a twin of the optimizer adds to these weights, or None if it has no such twin."""
+    weights, group = start.clone().requires_grad_(), optimizer.param_groups[0]
+    try:
+        twin: Any = type(optimizer)([weights], lr=group["lr"])  # type: ignore[call-arg]
+        twin.param_groups[0].update({name: value for name, value in group.items() if name != "params"}, fused=None)
+        for step in range(min(steps, MOST_STEPS)):
+            weights.grad = gradient(step)
+            twin.step()
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    return weights.detach() - start

@@ -7,22 +7,28 @@ Example:
 
 from fl_lightning.leakage.matching import Crowd, match, psnr, ssim
 from fl_lightning.leakage.perceptual import TIERS, Lpips, load_lpips, tier_shares
-from fl_lightning.leakage.pictures import comparison_grid, to_picture
+from fl_lightning.leakage.pictures import as_tiles, comparison_grid, image_grid, roc_picture, to_picture
 from fl_lightning.leakage.scores import RECOVERED_DB, Reconstructions, Scores, score_reconstructions
+from fl_lightning.leakage.updates import Correlation, update_correlation
 
 __all__ = [
     "RECOVERED_DB",
     "TIERS",
+    "Correlation",
     "Crowd",
     "Lpips",
     "Reconstructions",
     "Scores",
+    "as_tiles",
     "comparison_grid",
+    "image_grid",
     "load_lpips",
     "match",
     "psnr",
+    "roc_picture",
     "score_reconstructions",
     "ssim",
     "tier_shares",
     "to_picture",
+    "update_correlation",
 ]

@@ -60,6 +60,12 @@ class Crowd:
         # An exact repeat of the best image ties with it, and is picked out as well.
         return ((own >= best - 1e-6) & (best > 1e-3)).any(0)
 
+    def lookalikes(self, originals: Tensor) -> int:
+        """How many originals are more like another original than like any decoy, as those of one scanner are."""
+        own = self._centre(originals)
+        nearest_original = (own @ own.T).fill_diagonal_(-1).amax(1)
+        return int((nearest_original >= (own @ self._centred.T).amax(1)).sum())
+
     def chance(self, originals: int, guesses: int) -> float:
         """Of an original being picked by guesses that each take one image at random."""
         return 1 - (1 - 1 / (originals + len(self.images))) ** guesses

@@ -1,9 +1,11 @@
-"""Pictures of originals beside their reconstructions."""
+"""Pictures of reconstructions, and of how well an attack tells members from others."""
 
 import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
@@ -12,6 +14,8 @@ from fl_lightning.leakage.scores import Reconstructions
 CELL, GAP, MARGIN, TITLE, COLUMNS = 56, 3, 72, 30, 16
 MOST_SHOWN = 64
 NO_CANDIDATE = (225, 225, 225)
+PLOT_SIDE = 320
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7")
 
 
 def to_picture(image: Tensor) -> np.ndarray:
@@ -20,24 +24,60 @@ def to_picture(image: Tensor) -> np.ndarray:
     return (colour.nan_to_num().clamp(0, 1) * 255).round().to(torch.uint8).permute(1, 2, 0).contiguous().cpu().numpy()
 
 
+def as_tiles(vectors: Tensor) -> Tensor:
+    """Rows of numbers as square grey images, padded with black."""
+    values = vectors.flatten(1)
+    side = math.ceil(math.sqrt(values.shape[1]))
+    return F.pad(values, (0, side**2 - values.shape[1])).view(-1, 1, side, side)
+
+
 def comparison_grid(found: Reconstructions, title: str) -> np.ndarray:
     """The first images in the client's own order, each above its reconstruction. A grey cell has no candidate."""
-    count, band = min(len(found.originals), MOST_SHOWN), 2 * (CELL + GAP) + 3 * GAP
-    size = MARGIN + COLUMNS * (CELL + GAP), TITLE + math.ceil(count / COLUMNS) * band
-    sheet = Image.new("RGB", size, "white")
+    rebuilt = [image if matched else None for image, matched in zip(found.images, found.matched, strict=True)]
+    return image_grid({"original": list(found.originals), "rebuilt": rebuilt}, title)
+
+
+def image_grid(rows: Mapping[str, Sequence[Tensor | None]], title: str) -> np.ndarray:
+    """Named rows of equally many images in [0, 1], wrapped to the sheet's width. None is a grey cell."""
+    count, band = min(*map(len, rows.values()), MOST_SHOWN), len(rows) * (CELL + GAP) + 3 * GAP
+    sheet, pen = _sheet(MARGIN + COLUMNS * (CELL + GAP), math.ceil(count / COLUMNS) * band, title)
+    for index in range(count):
+        for row, (label, images) in enumerate(rows.items()):
+            left = MARGIN + index % COLUMNS * (CELL + GAP)
+            top = TITLE + index // COLUMNS * band + row * (CELL + GAP)
+            sheet.paste(_cell(images[index]), (left, top))
+            if index % COLUMNS == 0:
+                pen.text((4, top + CELL // 3), label, fill="black", font=ImageFont.load_default(15))
+    return np.array(sheet)
+
+
+def roc_picture(scores: Mapping[str, tuple[Tensor, Tensor]], title: str) -> np.ndarray:
+    """A ROC curve for each named pair of members' and non-members' scores. Chance is the diagonal."""
+    sheet, pen = _sheet(MARGIN + 2 * PLOT_SIDE, PLOT_SIDE + TITLE, title)
+    right, bottom, font = MARGIN + PLOT_SIDE, TITLE + PLOT_SIDE, ImageFont.load_default(14)
+    pen.rectangle((MARGIN, TITLE, right, bottom), outline="black")
+    pen.line((MARGIN, bottom, right, TITLE), fill="grey")
+    pen.text((4, TITLE + PLOT_SIDE // 2 - 24), "members\nfound,\n0 to 1", fill="black", font=font)
+    pen.text((MARGIN + 60, bottom + 6), "non-members accused, 0 to 1", fill="black", font=font)
+    for number, (name, (members, others)) in enumerate(scores.items()):
+        thresholds = torch.cat([members, others]).unique().flip(0)
+        below = [torch.searchsorted(group.sort().values, thresholds) / len(group) for group in (others, members)]
+        corners = torch.stack([right - PLOT_SIDE * below[0], TITLE + PLOT_SIDE * below[1]], dim=1)
+        colour = COLOURS[number % len(COLOURS)]
+        pen.line([MARGIN, bottom, *corners.flatten().tolist()], fill=colour, width=2)
+        pen.text((right + 12, TITLE + 20 * number), name, fill=colour, font=font)
+    return np.array(sheet)
+
+
+def _sheet(width: int, height: int, title: str) -> tuple[Image.Image, ImageDraw.ImageDraw]:
+    sheet = Image.new("RGB", (width, TITLE + height), "white")
     pen = ImageDraw.Draw(sheet)
     pen.text((4, 6), title, fill="black", font=ImageFont.load_default(16))
-    for index in range(count):
-        x, y = MARGIN + index % COLUMNS * (CELL + GAP), TITLE + index // COLUMNS * band
-        for row, (label, images) in enumerate((("original", found.originals), ("rebuilt", found.images))):
-            cell = Image.fromarray(to_picture(images[index]))
-            method = Image.Resampling.NEAREST if max(cell.size) <= CELL else Image.Resampling.LANCZOS
-            cell = (
-                cell.resize((CELL, CELL), method)
-                if not row or found.matched[index]
-                else Image.new("RGB", (CELL, CELL), NO_CANDIDATE)
-            )
-            sheet.paste(cell, (x, y + row * (CELL + GAP)))
-            if index % COLUMNS == 0:
-                pen.text((4, y + row * (CELL + GAP) + CELL // 3), label, fill="black", font=ImageFont.load_default(15))
-    return np.array(sheet)
+    return sheet, pen
+
+
+def _cell(image: Tensor | None) -> Image.Image:
+    if image is None:
+        return Image.new("RGB", (CELL, CELL), NO_CANDIDATE)
+    cell = Image.fromarray(to_picture(image))
+    return cell.resize((CELL, CELL), Image.Resampling.NEAREST if max(cell.size) <= CELL else Image.Resampling.LANCZOS)

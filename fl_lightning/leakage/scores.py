@@ -43,7 +43,7 @@ class Reconstructions:
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        return cls(*(torch.cat([getattr(part, each.name) for part in parts]) for each in fields(cls)))
+        return cls(*(torch.cat([getattr(part, column.name) for part in parts]) for column in fields(cls)))
 
     @property
     def recovered(self) -> Tensor:
@@ -66,7 +66,7 @@ class Scores:
     reconstructions: Reconstructions
     per_image: dict[str, Tensor]
     floors: dict[str, float] = field(default_factory=dict)
-    """The best that the mean image, unrelated images, or guesses made from noise score on each measure."""
+    """The best that the mean image, unrelated images, one constant answer or guesses made from noise score."""
 
     @classmethod
     def of(
@@ -78,11 +78,11 @@ class Scores:
         classifier: Classifier | None = None,
         labels: Tensor | None = None,
     ) -> Self:
-        baselines = [{name: _mean(v) for name, v in each.measures(None, classifier, labels).items()} for each in blind]
-        for baseline, each in zip(baselines, blind, strict=True) if lpips is not None else ():
-            some = slice(None, None, math.ceil(len(each.images) / LPIPS_FLOOR_IMAGES))
-            baseline["lpips"] = _mean(lpips(each.originals[some], each.images[some]))  # type: ignore[misc]
-        floors = {name: (min if name == "lpips" else max)(each[name] for each in baselines) for name in baselines[0]}
+        baselines = [_blind_means(guess, lpips, classifier, labels) for guess in blind]
+        floors = {name: (min if name == "lpips" else max)(means[name] for means in baselines) for name in baselines[0]}
+        if "classifier_accuracy" in floors and labels is not None:
+            best_constant = _mean(labels == labels.mode(0).values)
+            floors["classifier_accuracy"] = max(floors["classifier_accuracy"], best_constant)
         return cls(found, found.measures(lpips, classifier, labels), floors | {"reidentified": chance})
 
     def means(self) -> dict[str, float]:
@@ -95,10 +95,13 @@ class Scores:
         return means
 
 
-def blind_reconstructions(originals: Tensor, crowd: Crowd) -> list[Reconstructions]:
-    """What no information gives: the mean image, and as many unrelated images matched in the same way."""
-    nothing = originals[:0]
-    return [Reconstructions.of(originals, each, crowd, nothing) for each in (nothing, crowd.images[: len(originals)])]
+def blind_reconstructions(originals: Tensor, crowd: Crowd, tries: int = 0) -> list[Reconstructions]:
+    """What no information gives: the mean image, and the best match among unrelated images.
+
+    There are as many of those as the attack had `tries`, and at least one for each original.
+    """
+    nothing, unrelated = originals[:0], crowd.images[: max(len(originals), tries)]
+    return [Reconstructions.of(originals, guesses, crowd, nothing) for guesses in (nothing, unrelated)]
 
 
 def score_reconstructions(
@@ -119,7 +122,17 @@ def score_reconstructions(
     """
     crowd = Crowd(unrelated)
     found, chance = Reconstructions.of(originals, candidates, crowd), crowd.chance(len(originals), len(candidates))
-    return Scores.of(found, blind_reconstructions(originals, crowd), chance, lpips, classifier, labels)
+    return Scores.of(found, blind_reconstructions(originals, crowd, len(candidates)), chance, lpips, classifier, labels)
+
+
+def _blind_means(
+    guess: Reconstructions, lpips: Distance | None, classifier: Classifier | None, labels: Tensor | None
+) -> dict[str, float]:
+    means = {name: _mean(values) for name, values in guess.measures(None, classifier, labels).items()}
+    if lpips is not None:
+        some = slice(None, None, math.ceil(len(guess.images) / LPIPS_FLOOR_IMAGES))
+        means["lpips"] = _mean(lpips(guess.originals[some], guess.images[some]))
+    return means
 
 
 def _mean(values: Tensor) -> float:

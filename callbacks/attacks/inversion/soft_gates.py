@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-SOFTNESS = 0.35
+SOFTNESS = 0.25
 """The width of a gate, as a share of the spread of its inputs."""
 
 

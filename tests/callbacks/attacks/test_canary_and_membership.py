@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score, roc_curve
 from fl_lightning import FederatedData, callbacks as c
 from fl_lightning.callbacks.attacks.membership import rate_attack
 from fl_lightning.callbacks.defenses import update_clipping
-from fl_lightning.callbacks.defenses.dp_sgd import sample_gradients
+from fl_lightning.callbacks.defenses.dp_sgd import clipping
 from fl_lightning.engine.api.streams import Stream
 from fl_lightning.engine.data.samples import ArraySamples
 from fl_lightning.errors import UserError
@@ -27,7 +27,7 @@ def plant(fault, monkeypatch):
         draw = Stream.normal_like
         monkeypatch.setattr(Stream, "normal_like", lambda self, like: draw(self, like) / 10)
     elif fault == "no clipping":
-        monkeypatch.setattr(sample_gradients, "clip_factors", lambda norms, clip: torch.ones_like(norms))
+        monkeypatch.setattr(clipping, "clip_factors", lambda norms, clip: torch.ones_like(norms))
         monkeypatch.setattr(update_clipping, "clipped", lambda values, clip: values)
 
 
@@ -102,5 +102,5 @@ def test_under_dp_the_attack_stays_within_what_epsilon_allows():
 
 
 def test_a_sites_mix_of_classes_does_not_pass_for_membership():
-    metrics = fit(c.MembershipInference(), data=digits(5, partition="shards"), rounds=1)[1].metrics
-    assert metrics["membership/update/auc"] < 0.62
+    metrics = fit(c.MembershipInference(gradient_rounds=0), data=digits(5, partition="shards"), rounds=1)[1].metrics
+    assert metrics["membership/update/confidence/auc"] < 0.62

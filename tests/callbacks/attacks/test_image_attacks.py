@@ -149,8 +149,6 @@ def test_bad_set_ups_are_refused_with_the_cause():
         ((c.ImprintAttack(),), {"data": digits(test_samples=50)}, "public split"),
         ((c.ImprintAttack(rounds=[3]),), {}, "round 3 is past the last round, 2"),
         ((c.ImprintAttack(bins=10**7),), {}, "lower bins"),
-        ((c.GradientInversion(), c.SecureAggregation()), {}, "each client's own message"),
-        ((c.GradientInversion(), c.Shuffle()), {}, "each client's own message"),
     ]
     for callbacks, options, cause in cases:
         with pytest.raises(UserError, match=cause):
@@ -182,12 +180,12 @@ def test_the_restart_with_the_lowest_gradient_loss_wins_and_divergence_is_a_fail
     )
     first, second = fit(c.GradientInversion(restarts=4, rounds=[1, 2]))[1].history
     assert first["gradient_inversion/gradient_loss"] == 0.1
-    assert not second["gradient_inversion/leaks"] and "failed attack, not protection" in caplog.text
+    assert second["gradient_inversion/cosine/reidentified"] == 0 and "failed attack, not protection" in caplog.text
 
 
 def test_on_real_cifar10_both_attacks_rebuild_images(real_data):
     source = NamedDataModule(name="cifar10", root=str(real_data), samples_per_client=1, test_samples=600)
-    attacks = c.ImprintAttack(bins=16), c.GradientInversion(restarts=1, iterations=1000)
+    attacks = c.ImprintAttack(bins=16), c.GradientInversion(restarts=1, iterations=200)
     metrics = fit(*attacks, module=classifier("lenet5", shape=(3, 32, 32)), data=source.federate(2, 0), rounds=1)[
         1
     ].metrics

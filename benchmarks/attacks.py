@@ -1,0 +1,234 @@
+"""Measures the attacks on real data, and prints the rows of docs/results.md. Seconds are CPU time on one thread.
+
+python benchmarks/attacks.py --root DATA [--only REGEX] [--seeds N]
+"""
+
+import argparse
+import functools
+import logging
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from lightning.fabric import Fabric
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from fl_lightning import (
+    ArraySamples,
+    Contract,
+    FederatedCallback,
+    FederatedData,
+    Federation,
+    Outcome,
+    Stage,
+    Turn,
+    Verdict,
+    callbacks as c,
+)
+from fl_lightning.datamodules import NamedDataModule
+from fl_lightning.models import Classifier, build_network
+
+VOCABULARY = 5000
+
+
+class PureNoise(FederatedCallback):
+    """Replaces each client's training by noise."""
+
+    contract = Contract(Stage.LOCAL_TRAINING)
+
+    def on_local_end(self, turn: Turn) -> None:
+        turn.trained = turn.received + 0.01 * turn.streams.private(self.key, turn.client).normal_like(turn.received)
+
+
+class BagOfWords(LightningModule):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(VOCABULARY, 32, padding_idx=0), nn.Linear(32, 10)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.embedding(tokens).mean(1))
+
+    def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
+        return F.cross_entropy(self(batch[0]), batch[1])
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One row. `metrics` are shown as means over the seeds; without any, the verdicts are counted."""
+
+    name: str
+    callbacks: Callable[[], list[FederatedCallback]]
+    metrics: Sequence[str]
+    data: str = "mnist"
+    model: str = "wide"
+    clients: int = 5
+    records: int = 16
+    pretrained: bool = False
+    seeds: int = 5
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@functools.cache
+def source(name: str, root: str, records: int) -> NamedDataModule:
+    few = {"test_samples": 2500, "train_samples": 10_000} if name in ("mnist", "cifar10") else {}
+    return NamedDataModule(name=name, root=root, samples_per_client=records, **few)
+
+
+def tokens(case: Case, seed: int) -> FederatedData:
+    """Made-up sentences of 20 tokens that follow Zipf's law."""
+    generator, frequencies = torch.Generator().manual_seed(seed), 1 / torch.arange(1, VOCABULARY + 1)
+
+    def draw(count: int) -> ArraySamples:
+        ids = torch.multinomial(frequencies.expand(count, -1), 20, replacement=True, generator=generator)
+        return ArraySamples.of(ids, ids.sum(1) % 10)
+
+    return FederatedData(clients=[draw(case.records) for _ in range(case.clients)], test=draw(200), public=draw(500))
+
+
+def two_classes(case: Case, root: str, seed: int, share: float) -> FederatedData:
+    """The 8x8 digits, of which so many of every ten become one class."""
+    data = source("digits", root, case.records).federate(case.clients, seed)
+
+    def relabelled(samples: Any) -> ArraySamples:
+        images, digits = samples.whole()
+        return ArraySamples.of(images, (digits >= 10 * share).long())
+
+    clients = [relabelled(samples) for samples in data.clients]
+    return FederatedData(clients=clients, test=relabelled(data.test), public=relabelled(data.public))
+
+
+def network(name: str, shape: Sequence[int], classes: int) -> nn.Module:
+    channels, height, width = shape
+    if name == "wide":
+        return nn.Sequential(
+            nn.Flatten(), nn.Linear(channels * height * width, 256), nn.ReLU(), nn.Linear(256, classes)
+        )
+    if name == "strided":
+        front = [nn.Conv2d(channels, 16, 3, 2, 1), nn.ReLU(), nn.Conv2d(16, 64, 3, 2, 1), nn.ReLU()]
+        return nn.Sequential(*front, *network("wide", (64, height // 4, width // 4), classes))
+    return build_network(name, shape, classes)
+
+
+def run(case: Case, root: str, seed: int) -> Outcome:
+    torch.manual_seed(seed)
+    fit = functools.partial(Federation, seed=seed, fabric=Fabric(accelerator="cpu", devices=1))
+    if case.data == "tokens":
+        data, module = tokens(case, seed), BagOfWords()
+    else:
+        if ":" in case.data:
+            data = two_classes(case, root, seed, int(case.data.partition(":")[0]) / 100)
+        else:
+            data = source(case.data, root, case.records).federate(case.clients, seed)
+        classes = data.task.classes if data.task else 2
+        module = Classifier(network(case.model, data.clients[0].head(1).whole()[0].shape[1:], classes))
+    if case.pretrained:
+        # On the held-out examples, so that the victim's are new to the model.
+        module.optimizer_options["lr"] = 0.03
+        fit(rounds=1, epochs=5).fit(module, FederatedData(clients=[data.test]))
+        module.optimizer_options["lr"] = 0.1
+    options = {"rounds": 1, "batch_size": case.records} | case.options
+    return fit(callbacks=case.callbacks(), **options).fit(module, data)
+
+
+def variants(base: Case, attack: Callable[[], FederatedCallback]) -> Iterator[Case]:
+    """The plain case, and what makes it harder."""
+    yield base
+    yield replace(base, name=f"{base.name}, trained", pretrained=True)
+    yield replace(base, name=f"{base.name}, 4 steps", options={"batch_size": base.records // 4})
+    yield replace(base, name=f"{base.name}, 8 bits", callbacks=lambda: [c.DynamicQuantization(beta=0.01), attack()])
+
+
+def cases() -> Iterator[Case]:
+    member, three = c.MembershipInference, {"rounds": 3, "batch_size": 32}
+    aucs = [f"membership/{name}/auc" for name in ("update", "update/row_space", "update/gradient", "global")]
+    yield Case("membership mlp", lambda: [member()], aucs, model="mlp", records=200, options=three)
+    yield Case("membership lenet5", lambda: [member()], aucs, model="lenet5", records=200, options=three)
+    sums = [name.replace("update", "sum") for name in aucs]
+    yield Case(
+        "membership sum", lambda: [c.SecureAggregation(), member()], sums, model="mlp", records=32, options=three
+    )
+
+    shares = "recovered", "reidentified", "reidentified_floor"
+    for data in ("cifar10", "mnist"):
+        metrics = [f"analytic_inversion/{name}" for name in shares]
+        analytic = Case(f"analytic {data}", lambda: [c.AnalyticInversion()], metrics, data)
+        yield from variants(analytic, c.AnalyticInversion)
+        yield replace(analytic, name=f"analytic {data}, lenet5", model="lenet5")
+        metrics = [f"trap_weights/{name}" for name in shares]
+        trap = Case(f"trap {data}", lambda: [c.TrapWeights()], metrics, data, records=64)
+        yield from variants(trap, c.TrapWeights)
+        yield from (replace(trap, name=f"trap {data}, {model}", model=model) for model in ("strided", "lenet5", "cnn"))
+    yield replace(analytic, name="analytic pneumoniamnist, 10", data="pneumoniamnist", records=10)
+
+    labels = Case("", lambda: [c.AnalyticInversion()], ["analytic_inversion/labels", "analytic_inversion/labels_floor"])
+    for data, model in (("mnist", "mlp"), ("cifar10", "lenet5"), ("cifar10", "cnn")):
+        yield replace(labels, name=f"labels {data}, {model}", data=data, model=model, records=64)
+    yield replace(labels, name="labels mnist, mlp, trained", model="mlp", records=64, pretrained=True)
+    metrics = ["analytic_inversion/tokens", "analytic_inversion/tokens_floor"]
+    yield replace(labels, name="tokens", metrics=metrics, data="tokens", records=64)
+
+    metrics = [f"gradient_inversion/{name}" for name in ("psnr", "psnr_floor", "reidentified", "reidentified_floor")]
+    inversion = Case("inversion 1 image", lambda: [c.GradientInversion()], metrics, "cifar10", "lenet5", records=1)
+    yield inversion
+    several = replace(inversion, records=8, callbacks=lambda: [c.GradientInversion(iterations=150, restarts=1)])
+    yield replace(several, name="inversion 8 images, 4 steps of 2", options={"batch_size": 2})
+    yield replace(several, name="inversion 8 images, 4 steps of 8", options={"steps": 4})
+
+    metrics = ["canary/epsilon_lower_bound", "canary/gaussian_epsilon_lower_bound", "canary/refuted"]
+    for name, defence in (("dp_sgd", c.DPSGD), ("client_dp", c.ClientDP)):
+        both = lambda defence=defence: [defence(target_epsilon=8), c.CanaryAudit(canaries=5000)]  # noqa: E731
+        yield Case(f"canary {name}", both, metrics, "digits", "mlp", clients=2, seeds=20)
+
+    def attacks() -> list[FederatedCallback]:
+        quick = [c.GradientInversion(iterations=20, restarts=1), c.ImprintAttack(bins=64), c.MembershipInference()]
+        return [c.Eavesdropper(), c.AnalyticInversion(), c.TrapWeights(), *quick]
+
+    for data in ("50:50", "90:10"):
+        alarms = Case(f"noise {data}", lambda: [PureNoise(), *attacks()], (), data, "mlp", 2, 32, seeds=40)
+        yield replace(alarms, options={"rounds": 2})
+        private = lambda: [c.DPSGD(target_epsilon=1), *attacks()]  # noqa: E731
+        yield replace(alarms, name=f"epsilon 1 {data}", callbacks=private, records=100, options=three)
+
+
+def summary(case: Case, outcomes: Sequence[Outcome]) -> str:
+    if not case.metrics:
+        results = [result for outcome in outcomes for result in outcome.attacks]
+        leaks = {result.name: 0 for result in results}
+        for result in results:
+            leaks[result.name] += result.verdict is Verdict.LEAKS
+        return f"says leaks: {leaks}; guarantees refuted: {sum(result.refutes_guarantee for result in results)}"
+    columns = {name: [outcome.metrics[name] for outcome in outcomes] for name in case.metrics}
+    return "; ".join(
+        f"{name.partition('/')[2]} {statistics.mean(values):.3f}"
+        f" (median {statistics.median(values):.3f}, {min(values):.3f} to {max(values):.3f})"
+        for name, values in columns.items()
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--root", default="data", help="the folder of the data sets")
+    parser.add_argument("--only", default="", help="a regular expression that picks rows by name")
+    parser.add_argument("--seeds", type=int, help="instead of each row's own number")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
+    for case in cases():
+        if re.search(arguments.only, case.name):
+            seeds, start = range(arguments.seeds or case.seeds), time.process_time()
+            outcomes = [run(case, arguments.root, seed) for seed in seeds]
+            seconds = (time.process_time() - start) / len(seeds)
+            print(f"{case.name} | {len(seeds)} seeds, {seconds:.1f} s each | {summary(case, outcomes)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

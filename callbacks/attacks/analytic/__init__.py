@@ -1,0 +1,1 @@
+"""Analytic inversion: inputs, class counts and tokens, read off an update without optimizing any input."""

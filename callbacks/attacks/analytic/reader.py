@@ -1,0 +1,135 @@
+"""The attacker of analytic inversion. It has an observation, the architecture and public examples, and no more."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fl_lightning import Samples, Setup, Stream, labels_of, preview_optimizer
+from fl_lightning.callbacks.attacks.analytic import labels, rows, sparsity, tokens
+from fl_lightning.callbacks.attacks.analytic.labels import ClassCounts
+from fl_lightning.callbacks.attacks.knowledge import decay_of, steady_gain
+from fl_lightning.callbacks.attacks.layers import Dense, Layers, labels_for
+from fl_lightning.callbacks.attacks.model_copy import BATCH_SIZE, ModelCopy
+from fl_lightning.callbacks.attacks.observations import Observation
+
+CANDIDATES_PER_EXAMPLE = 4
+POINTS_ALONG_UPDATE = 4
+
+
+@dataclass(kw_only=True)
+class Reading:
+    """What was read from one observation, on the CPU.
+
+    Args:
+        source: Where the observation was made.
+        clients: Whose examples may be in it.
+        weights: The model whose first linear layer got `vectors`.
+        vectors: Candidates for that layer's inputs, the most trusted first. None: there is no such layer.
+        guesses: How many of them the attacker would stand by.
+        exact: Whether they are known to be all the inputs, and nothing else.
+        labels: The class counts, if the model is a classifier.
+        tokens: For each embedding, which of its rows were looked up.
+    """
+
+    source: str
+    clients: tuple[int, ...]
+    weights: Tensor
+    vectors: Tensor | None = None
+    guesses: int = 0
+    exact: bool = False
+    labels: ClassCounts | None = None
+    tokens: dict[str, Tensor] = field(default_factory=dict)
+
+
+class UpdateReader:
+    """Reads inputs, class counts and tokens off updates.
+
+    Args:
+        setup: The run's.
+        public: Public examples, if there are any.
+        searches: The most searches for a separation by sparsity.
+        most: The most examples that it tries to separate.
+    """
+
+    def __init__(self, setup: Setup, public: Samples | None, *, searches: int, most: int) -> None:
+        self.setup, self.public, self.searches, self.most = setup, public, searches, most
+        self.layers = Layers.of(ModelCopy(setup, setup.initial), public)
+
+    def read(self, seen: Observation, stream: Stream) -> Reading:
+        model = ModelCopy(self.setup, seen.typical_weights, self.public)
+        optimizer = preview_optimizer(model.module, seen.work)[0]
+        increment = seen.increment - decay_of(optimizer, seen.weights, seen.work.steps).to(seen.increment)
+        named, found = self.setup.layout.named(increment), {}
+        if self.layers.dense:
+            found = self._inputs(model, seen, named, stream)
+        if self.layers.classifies:
+            found["labels"] = self._labels(model, seen, named, steady_gain(optimizer, seen.work.steps))
+        return Reading(
+            source=seen.source,
+            clients=seen.clients,
+            weights=seen.typical_weights.cpu(),
+            tokens=self._tokens(seen, named, decayed=bool(optimizer.param_groups[0].get("weight_decay"))),
+            **found,
+        )
+
+    def _matrices(
+        self, layer: Dense, seen: Observation, named: dict[str, Tensor], public: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """A layer's update and its weights, each with the bias as a last column."""
+        update, weights = layer.matrix(named), layer.matrix(self.setup.layout.named(seen.weights))
+        # A normalization that follows the layer leaves its bias no gradient.
+        if update[:, -1].norm() <= 1e-4 * update.norm() / math.sqrt(update.shape[1]):
+            update = rows.with_row_factors(update, public, weights)
+        return update, weights
+
+    def _inputs(self, model: ModelCopy, seen: Observation, named: dict[str, Tensor], stream: Stream) -> dict:
+        layer, is_last = self.layers.dense[0], len(self.layers.dense) == 1
+        public = None if self.public is None else model.layer_inputs(layer.name, self.public).double()
+        update, weights = self._matrices(layer, seen, named, public)
+        states = torch.stack([weights, weights + layer.matrix(named)] if seen.work.steps > 1 else [weights])
+        # A Poisson batch may be larger than its mean.
+        examples = math.ceil(seen.examples + 3 * math.sqrt(seen.examples)) if seen.work.poisson else seen.examples
+        searches = 0 if is_last and examples > 1 else self.searches
+        ratios = rows.row_ratios(update, public)
+        separated = sparsity.separate(update, states, examples, stream, searches=searches, most=self.most)
+        ranked = [ratios.repeated, *([separated.inputs] if separated else [])]
+        ranked += [rows.class_directions(update, public)] if is_last and public is not None else []
+        guesses = min(seen.examples, len(update)) + (len(separated.inputs) if separated else 0)
+        if exact := separated is not None and separated.exact:
+            ranked, guesses = [separated.inputs, ratios.repeated], len(separated.inputs)
+        vectors = torch.cat([*ranked, ratios.others])[: max(CANDIDATES_PER_EXAMPLE * seen.examples, guesses)]
+        return {"vectors": vectors, "guesses": min(guesses, len(vectors)), "exact": exact}
+
+    def _labels(self, model: ModelCopy, seen: Observation, named: dict[str, Tensor], gain: float) -> labels.ClassCounts:
+        head = self.layers.dense[-1]
+        if self.public is None:
+            update, weights = self._matrices(head, seen, named, None)
+            return labels.infer_counts_blindly(update / gain, weights, seen.examples)
+        # Step k of n starts about k / n of the way along the update.
+        points = min(seen.work.steps, POINTS_ALONG_UPDATE)
+        shares = [(point + 0.5) / points - 0.5 / seen.work.steps for point in range(points)]
+        copies = [ModelCopy(self.setup, seen.weights_after(share), self.public) for share in shares if points > 1]
+        public = [self._predictions(copy, head, self.public) for copy in copies or [model]]
+        update, _ = self._matrices(head, seen, named, public[0].features)
+        return labels.infer_counts(update / gain, public, seen.examples)
+
+    def _predictions(self, model: ModelCopy, head: Dense, public: Samples) -> labels.PublicPredictions:
+        parts = []
+        for batch in public.batches(BATCH_SIZE):
+            call = model.trace(batch, [head.name])[0]
+            logits = call.outputs.reshape(-1, call.layer.out_features)
+            known = labels_for(logits, labels_of(model.prepared(batch)))
+            assert known is not None
+            parts.append((call.inputs.reshape(len(logits), -1).cpu().double(), logits.cpu().double(), known.cpu()))
+        return labels.PublicPredictions(*map(torch.cat, zip(*parts, strict=True)))
+
+    def _tokens(self, seen: Observation, named: dict[str, Tensor], *, decayed: bool) -> dict[str, Tensor]:
+        weights, found = self.setup.layout.named(seen.weights), {}
+        for name, weight in self.layers.embeddings.items():
+            # Subtracting the decay, or a broadcast from a sum of whole models, leaves rounding errors.
+            precision = torch.finfo(seen.weights.dtype).eps * math.sqrt(seen.work.steps) if decayed else 1e-9
+            rounding = precision * float(weights[weight].square().mean().sqrt()) if decayed else precision
+            found[name] = tokens.used_rows(named[weight].cpu(), rounding)
+        return found

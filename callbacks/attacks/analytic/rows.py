@@ -1,0 +1,79 @@
+"""Inputs from single rows of a linear layer's update. A row is a weighted sum of the inputs that fired its unit."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+OUT_OF_RANGE = 0.002
+"""An input whose values stray outside the public range by more than this share of it, on average, is a mixture."""
+
+
+class Ratios(NamedTuple):
+    """Rows that several units agree on, which are exact, and the others, the most plausible first."""
+
+    repeated: Tensor
+    others: Tensor
+
+
+def with_row_factors(update: Tensor, public: Tensor | None, weights: Tensor) -> Tensor:
+    """For a layer without a bias: fills the last column with an estimate of the increment that one would have had.
+
+    Args:
+        update: The weight's increment, and a last column.
+        public: What the layer gets from public examples.
+        weights: The layer, in the update's form.
+    """
+    rows = update[:, :-1]
+    if public is not None:
+        return torch.cat([rows, rows @ constant_direction(public)[:, None]], dim=1)
+    # What the inputs share leads the rows, and it makes the units fire that have long rows.
+    shared = torch.linalg.svd(rows, full_matrices=False).Vh[0]
+    sign = (rows.norm(dim=1) @ (weights[:, :-1] @ shared)).sign()
+    return torch.cat([rows, rows @ (sign * shared)[:, None]], dim=1)
+
+
+def constant_direction(public: Tensor) -> Tensor:
+    """A direction along which every input is about 1, by ridge regression."""
+    gram = public @ public.T
+    ridge = (1e-4 * gram.diagonal().mean() + 1e-30) * torch.eye(len(gram), dtype=gram.dtype)
+    return public.T @ torch.linalg.solve(gram + ridge, torch.ones_like(gram[0]))
+
+
+def row_ratios(update: Tensor, public: Tensor | None) -> Ratios:
+    """Each row over its bias's increment, which is an input exactly where one example alone fired the unit.
+
+    Args:
+        update: The weight's increment, with the bias's as a last column.
+        public: What the layer gets from public examples.
+    """
+    # An idle row is all zeros, or all one value after a quantizer.
+    spreads = update.std(1, correction=0)
+    rows = update[(spreads > 1e-6 * spreads.max()) & (update[:, -1] != 0)]
+    ratios = (rows[:, :-1] / rows[:, -1:]).nan_to_num(0, 0, 0)
+    if not len(ratios):
+        return Ratios(ratios, ratios)
+    ratios = ratios[_by_plausibility(ratios, public)]
+    directions = F.normalize(F.pad(ratios, (0, 1), value=1).float(), dim=1)
+    close = torch.cdist(directions, directions, compute_mode="donot_use_mm_for_euclid_dist") < 2e-3
+    first, repeated = ~close.tril(-1).any(1), close.sum(1) > 1
+    return Ratios(ratios[first & repeated], ratios[first & ~repeated])
+
+
+def _by_plausibility(ratios: Tensor, public: Tensor | None) -> Tensor:
+    """A mixture lies outside the inputs' range or, if its weights have one sign, nearer their mean than an input."""
+    if public is None:
+        return ratios.abs().amax(1).argsort(stable=True)
+    low, high = public.aminmax()
+    strays = (ratios - ratios.clamp(low, high)).abs().mean(1) / (high - low).clamp(min=1e-30)
+    distances = (ratios - public.mean(0)).norm(dim=1)
+    return torch.where(strays > OUT_OF_RANGE, strays, -distances).argsort(stable=True)
+
+
+def class_directions(update: Tensor, public: Tensor) -> Tensor:
+    """For a last layer, whose rows no ReLU thins out: where each class's examples lie from the mean input."""
+    mean = public.mean(0)
+    away = update[:, :-1] - update[:, -1:] * mean
+    away = away[away.norm(dim=1).argsort(descending=True, stable=True)]
+    return mean + F.normalize(away, dim=1, eps=1e-300) * (public - mean).norm(dim=1).mean()

@@ -1,0 +1,225 @@
+"""Compares readings with what the clients really trained on."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from scipy.stats import hypergeom
+from torch import Tensor
+
+from fl_lightning import (
+    Adversary,
+    AttackResult,
+    Finding,
+    Samples,
+    Scoring,
+    Setup,
+    Table,
+    Verdict,
+    inputs_of,
+    labels_of,
+)
+from fl_lightning.callbacks.attacks.analytic import labels, tokens
+from fl_lightning.callbacks.attacks.analytic.reader import Reading
+from fl_lightning.callbacks.attacks.knowledge import PixelRange, are_images
+from fl_lightning.callbacks.attacks.layers import CopiedInputs, Layers
+from fl_lightning.callbacks.attacks.model_copy import BATCH_SIZE, ModelCopy
+from fl_lightning.callbacks.attacks.scoring.candidates import COHORT, Attempt, Candidates, Subject
+from fl_lightning.callbacks.attacks.scoring.display import MOST_GRIDS, show_unscored
+from fl_lightning.callbacks.attacks.scoring.report import SIGNIFICANCE, LeakReport, result_of
+
+MOST_LISTED = 200
+UNSCORED = "unscored: the client's examples are not known, so look at the pictures"
+
+
+def subject_of(model: ModelCopy, layer: str, like: Samples) -> Subject:
+    """What a linear layer's inputs are: the examples themselves, or features of them."""
+    copies, images = CopiedInputs.of(model, layer, like), are_images(inputs_of(like.raw().head(1).whole()))
+    if copies is None or not copies.complete:
+        features = Subject.vectors("features", partial(model.layer_inputs, layer), like)
+        return replace(features, pixels=PixelRange.of(like.head(500)) if images else None)
+    if images:
+        whole = Subject.images(PixelRange.of(like.head(500)))
+    else:
+        whole = Subject.vectors("rows", lambda samples: inputs_of(samples.raw().whole()).cpu(), like)
+    return replace(whole, scaled=lambda vectors: whole.scaled(copies.inputs(vectors)))
+
+
+@dataclass(kw_only=True)
+class ReadingScorer:
+    """Logs how right the inputs, class counts and tokens of a round's readings are."""
+
+    setup: Setup
+    layers: Layers
+    report: LeakReport
+
+    def score(self, scoring: Scoring, readings: Sequence[Reading]) -> None:
+        truths = [[used for client in own.clients if (used := scoring.trained_on(client))] for own in readings]
+        known = [(reading, truth) for reading, truth in zip(readings, truths, strict=True) if truth]
+        for reading in [reading for reading, truth in zip(readings, truths, strict=True) if not truth][:MOST_GRIDS]:
+            self._log_unscored(scoring, reading)
+        if not known:
+            return
+        like = self.report.public or scoring.data.test or known[0][1][0]
+        model = ModelCopy(self.setup, known[0][0].weights, like)
+        if self.layers.dense:
+            subject = subject_of(model, self.layers.dense[0].name, like)
+            self.report.add(scoring, _attempts([reading for reading, _ in known], subject), subject)
+        labelled = [(reading, truth) for reading, truth in known if reading.source != "unlabelled"]
+        self._log_worst(scoring, "labels", [self._labels(scoring, model, *pair) for pair in labelled])
+        self._log_worst(scoring, "tokens", [self._tokens(model, *pair) for pair in labelled])
+
+    def _log_worst(self, scoring: Scoring, name: str, scores: Sequence[tuple[bool, float, float] | None]) -> None:
+        if any(scores):
+            leaks, amount, floor = max(score for score in scores if score)
+            for metric, value in ((name, amount), (f"{name}_floor", floor), (f"{name}_leak", int(leaks))):
+                scoring.log(self.report.prefix + metric, value)
+            self.report.other_leaks[name] = max(self.report.other_leaks.get(name, []), [int(leaks), amount, floor])
+            for metric, value in zip(("_leak", "", "_floor"), self.report.other_leaks[name], strict=True):
+                scoring.log(f"{self.report.prefix}worst/{name}{metric}", value)
+
+    def _labels(
+        self, scoring: Scoring, model: ModelCopy, reading: Reading, truth: Sequence[Samples]
+    ) -> tuple[bool, float, float] | None:
+        """The share of examples that the counts put in the right class, beside the best answer that needs no update."""
+        if reading.labels is None or (true := _class_counts(model, truth, reading.labels.counts)) is None:
+            return None
+        found, examples = reading.labels.counts, int(true[0].sum())
+        public = _class_counts(model, [self.report.public], found) if self.report.public else None
+        blind = [torch.ones_like(found)]
+        if public is not None:
+            blind += [public, public == public.amax(1, keepdim=True)]
+
+        def right(guess: Tensor) -> float:
+            return float(torch.minimum(labels.whole_counts(guess, examples), true).sum() / true.sum())
+
+        rows = [[index, *pair] for index, pair in enumerate(zip(*_per_class(true, found), strict=True))]
+        scoring.log_table(f"{self.report.prefix}labels_table", Table(["class", "examples", "inferred"], rows))
+        amount, floor = right(found), max(map(right, blind))
+        return reading.labels.informed and amount > floor and 1 - amount <= (1 - floor) / 2, amount, floor
+
+    def _tokens(self, model: ModelCopy, reading: Reading, truth: Sequence[Samples]) -> tuple[bool, float, float] | None:
+        if not reading.tokens:
+            return None
+        found, true = torch.cat(list(reading.tokens.values())), self._lookups(model, truth) > 0
+        public = self._lookups(model, [self.report.public] if self.report.public else [])
+        amount, floor = tokens.overlap(found, true), tokens.best_blind_overlap(public, true)
+        by_chance = hypergeom.sf(int((found & true).sum()) - 1, len(true), int(true.sum()), int(found.sum()))
+        return amount > floor and by_chance < SIGNIFICANCE / self.report.rounds, amount, floor
+
+    def _lookups(self, model: ModelCopy, sets: Sequence[Samples]) -> Tensor:
+        """How often each row of each embedding is looked up. Padding is no token."""
+        layers = {name: model.module.get_submodule(name) for name in self.layers.embeddings}
+        counts = {name: torch.zeros(len(layer.weight), dtype=torch.long) for name, layer in layers.items()}  # type: ignore[arg-type]
+        for batch in (batch for samples in sets for batch in samples.batches(BATCH_SIZE)):
+            for call in model.trace(batch, list(layers)):
+                counts[call.name] += torch.bincount(call.inputs.flatten().cpu(), minlength=len(counts[call.name]))
+                if call.layer.padding_idx is not None:
+                    counts[call.name][call.layer.padding_idx] = 0
+        return torch.cat(list(counts.values()))
+
+    def _log_unscored(self, scoring: Scoring, reading: Reading) -> None:
+        if any(len(scoring.data.clients[client]) for client in reading.clients) or reading.source == "unlabelled":
+            return  # Its examples are known, and a Poisson draw took none of them.
+        client, prefix = _owner(reading), self.report.prefix
+        scoring.log(f"{prefix}unscored", 1)
+        if reading.vectors is not None and reading.guesses:
+            show_unscored(scoring, client, reading.vectors[: reading.guesses], prefix)
+        whose = "sum" if client == COHORT else f"client_{client}"
+        if reading.labels is not None:
+            counts = enumerate(_per_class(reading.labels.counts)[0])
+            listed = [f"{count} of class {index}" for index, count in counts if count]
+            scoring.log(f"{prefix}{whose}/inferred_labels", _listed(listed) if reading.labels.informed else "none")
+        for name, used in reading.tokens.items():
+            scoring.log(f"{prefix}{whose}/inferred_tokens/{name}", _listed(torch.where(used)[0].tolist()))
+
+    def findings(self, heading: str, who: str, metrics: Mapping[str, Any]) -> Iterable[Finding]:
+        if self.report.worst:
+            yield self.report.finding(heading, who)
+        for name, words in (("labels", "class counts are {:.0%} right"), ("tokens", "set of tokens is {:.0%} right")):
+            if scores := self.report.other_leaks.get(name):
+                opening = "LEAKS." if scores[0] else "No clear gain, which is no proof of privacy."
+                text = f"{opening} The {who}'s {words.format(scores[1])} (a blind guess: {scores[2]:.0%})."
+                yield Finding(f"{heading}: {name}", text)
+        if f"{self.report.prefix}unscored" in metrics:
+            inferred = [f" {name}: {value}." for name, value in metrics.items() if "/inferred_" in name]
+            yield Finding(heading, f"{UNSCORED.capitalize()}.{''.join(inferred[:MOST_GRIDS])}")
+
+
+def inputs_result(
+    name: str, adversary: Adversary, layers: Layers | None, metrics: Mapping[str, Any], prefix: str = ""
+) -> AttackResult:
+    """One verdict on the inputs, be they images, rows or tokens."""
+    result = result_of(name, adversary, "inputs", metrics, prefix)
+    if (amount := metrics.get(f"{prefix}worst/tokens")) is not None and not result.refutes_guarantee:
+        floor, leaks = metrics[f"{prefix}worst/tokens_floor"], metrics[f"{prefix}worst/tokens_leak"]
+        detail = f"tokens {amount:.0%} right (blind {floor:.0%})" + f"; {result.detail}" * (result.amount is not None)
+        if leaks or result.amount is None:
+            verdict = Verdict.LEAKS if leaks else Verdict.NOT_BROKEN
+            return replace(result, verdict=verdict, amount=amount, floor=floor, detail=detail)
+        return replace(result, detail=detail)
+    if result.amount is None and f"{prefix}unscored" in metrics:
+        return replace(result, detail=UNSCORED)
+    if layers is not None and not layers.dense and not layers.embeddings:
+        detail = "the model has no trained linear layer or embedding to read; other attacks may succeed"
+        return replace(result, verdict=Verdict.DOES_NOT_APPLY, detail=detail)
+    return result
+
+
+def labels_result(name: str, adversary: Adversary, layers: Layers | None, metrics: Mapping[str, Any]) -> AttackResult:
+    """The verdict on class counts, which are a fact about a client and not about one record."""
+    result = partial(
+        AttackResult,
+        name=name,
+        adversary=adversary,
+        leaked="class counts",
+        measure="share of the class counts that is right",
+        about_individuals=False,
+    )
+    if "worst/labels" in metrics:
+        amount, floor = metrics["worst/labels"], metrics["worst/labels_floor"]
+        verdict = Verdict.LEAKS if metrics["worst/labels_leak"] else Verdict.NOT_BROKEN
+        return result(verdict=verdict, amount=amount, floor=floor, detail=f"{amount:.0%} right (blind {floor:.0%})")
+    if layers is not None and not layers.classifies:
+        return result(verdict=Verdict.DOES_NOT_APPLY, detail="no linear layer gives the logits of classes")
+    detail = UNSCORED if "unscored" in metrics else "the attack had nothing to score in this run"
+    return result(verdict=Verdict.FAILED, detail=detail)
+
+
+def _owner(reading: Reading) -> int:
+    return reading.clients[0] if len(reading.clients) == 1 else COHORT
+
+
+def _attempts(readings: Sequence[Reading], subject: Subject) -> list[Attempt]:
+    """One for each source. The candidates of unlabelled updates are pooled, since any may be any client's."""
+    groups: dict[str, dict[int, list[Reading]]] = {}
+    for reading in readings:
+        groups.setdefault(reading.source, {}).setdefault(_owner(reading), []).append(reading)
+
+    def pooled(group: Sequence[Reading]) -> Candidates:
+        split = [(own.vectors[: own.guesses], own.vectors[own.guesses :]) for own in group if own.vectors is not None]
+        vectors = torch.cat([first for first, _ in split] + [rest for _, rest in split])
+        guesses = sum(own.guesses for own in group)
+        return Candidates(subject.scaled(vectors), len(vectors), guesses=guesses, clients=group[0].clients)
+
+    return [Attempt(source, {owner: pooled(group) for owner, group in own.items()}) for source, own in groups.items()]
+
+
+def _class_counts(model: ModelCopy, sets: Sequence[Samples], like: Tensor) -> Tensor | None:
+    """None where the labels are not classes of this kind, which an attacker without examples cannot know."""
+    parts = [labels_of(model.prepared(batch)) for samples in sets for batch in samples.batches(BATCH_SIZE)]
+    if any(part is None or part.numel() != len(part) * len(like) or (part % 1).any() for part in parts):
+        return None
+    known = torch.cat([part.reshape(len(part), -1).cpu().long() for part in parts if part is not None])
+    return labels.count_labels(known[:, 0] if len(like) == 1 else known, like.shape[1]) if known.min() >= 0 else None
+
+
+def _per_class(*tables: Tensor) -> list[list[int]]:
+    return [(counts[0] if len(counts) == 1 else counts[:, 1]).tolist() for counts in tables]
+
+
+def _listed(items: Sequence[object]) -> str:
+    more = f", and {len(items) - MOST_LISTED} more" * (len(items) > MOST_LISTED)
+    return ", ".join(map(str, items[:MOST_LISTED])) + more or "none"

@@ -1,0 +1,77 @@
+"""Scores for an attacker who has only the final model. They need no more than each example's loss."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fl_lightning import Evaluator, FlatModel, Samples, Setup, Stream
+from fl_lightning.callbacks.attacks.model_copy import ModelCopy
+
+REFERENCE_MODELS, REFERENCE_STEPS, REFERENCE_BATCH = 2, 150, 32
+OFFLINE_SLOPE = 0.3
+"""RMIA's `a`: a reference model that had trained on an example would give it the probability a p + 1 - a."""
+
+
+def confidence(logits: Tensor, labels: Tensor) -> Tensor:
+    """The log odds of the true label (Carlini et al. 2022): the loss, on a scale that keeps small ones apart."""
+    logits = logits.double().nan_to_num()
+    if labels.ndim == 2:
+        return (logits * (2 * labels - 1)).mean(1)
+    return logits.gather(1, labels[:, None])[:, 0] - logits.scatter(1, labels[:, None], -math.inf).logsumexp(1)
+
+
+@dataclass(frozen=True)
+class Confidences:
+    """Measures how well some weights fit each example.
+
+    Args:
+        setup: The run's.
+        evaluator: Gives a classifier's logits.
+        classifies: Whether the model is one. The confidence is then the log odds, and otherwise minus the loss.
+    """
+
+    setup: Setup
+    evaluator: Evaluator
+    classifies: bool
+
+    def of(self, weights: Tensor) -> Callable[[Samples], Tensor]:
+        if not self.classifies:
+            model = ModelCopy(self.setup, weights)
+            return lambda samples: -model.losses(samples)
+        weights = self.setup.layout.repair(weights.to(self.setup.initial, copy=True))
+
+        def measure(samples: Samples) -> Tensor:
+            predicted = self.evaluator.predict(weights, samples)
+            assert predicted is not None
+            return confidence(*predicted)
+
+        return measure
+
+    def rmia(self, own: Tensor, references: Tensor) -> Tensor:
+        """The likelihood ratio of offline RMIA (Zarifzadeh et al. 2024), from confidences.
+
+        RMIA's score is this ratio's rank among those of other examples, which leaves the ROC curve as it is.
+        """
+        if self.classifies:
+            likelihood, if_out = own.sigmoid(), references.sigmoid().mean(0)
+        else:
+            # A loss of any other kind has its own zero and scale.
+            best, scale = max(own.max(), references.max()), references.std().clamp(min=1e-30)
+            likelihood, if_out = ((own - best) / scale).exp(), ((references - best) / scale).exp().mean(0)
+        return likelihood / (((1 + OFFLINE_SLOPE) * if_out + 1 - OFFLINE_SLOPE) / 2)
+
+
+def train_reference(setup: Setup, public: Samples, stream: Stream) -> Tensor:
+    """A model that has seen public examples alone, and so shows how hard each example is (Watson et al. 2022)."""
+    model = ModelCopy(setup, setup.initial, as_trained=True)
+    optimizer = torch.optim.Adam(model.trained.values(), lr=3e-3)
+    with torch.enable_grad(), model.stepping() as loss:
+        for _ in range(REFERENCE_STEPS):
+            value = loss(model.prepared(public.batch(stream.permutation(len(public))[:REFERENCE_BATCH])))
+            for parameter, gradient in zip(model.trained.values(), model.gradient_of(value), strict=True):
+                parameter.grad = gradient
+            optimizer.step()
+    return FlatModel(model.module, with_buffers=bool(setup.layout.buffers)).read()

@@ -1,0 +1,142 @@
+"""The members and non-members that an attack is tested on. Which is which is known only to the scorer."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from fl_lightning import FederatedData, Samples, Stream, inputs_of, labels_of
+
+RECORDS_PER_PATIENT = 8
+"""The most that are scored."""
+
+Unit = tuple[Hashable, list[int]]
+"""A record or a patient: its class, and the positions of its records of that class."""
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Pairs of a member and a non-member of the same class: a site's mix of classes must not pass for membership.
+
+    Args:
+        parts: Each client's members, and then each one's non-members, beside the client's number.
+        units: For each example in that order, the number of its record or patient. The members' come first.
+        pair_clients: For each pair, the client.
+        patients: Whether the units are patients.
+        fingerprint: The pairs' classes, which tell whether stored scores belong to these targets.
+    """
+
+    parts: list[tuple[int, Samples]]
+    units: Tensor
+    pair_clients: Tensor
+    patients: bool
+    fingerprint: str
+
+    @classmethod
+    def of(cls, data: FederatedData, clients: Sequence[int], most: int, stream: Stream, *, multilabel: bool) -> Self:
+        """A client's own test split is the fairest comparison. Without any, the global test set is dealt out."""
+        own = [client for client in clients if client in data.client_tests]
+        chosen = [(own or clients)[index] for index in stream.permutation(len(own or clients))[:most].tolist()]
+        known = [patients for samples in data.clients if (patients := samples.patients) is not None]
+        trained = torch.cat(known) if len(known) == len(data.clients) else None
+        pools = [data.client_tests[client] for client in chosen] if own else _dealt_out(data, len(chosen), stream)
+        trained = trained if all(pool.patients is not None for pool in pools) else None
+        share = math.ceil(most / len(chosen))
+        sides: tuple[list, list] = ([], [])
+        sizes, pair_clients, classes = [], [], []
+        for client, pool in zip(chosen, pools, strict=False):
+            if trained is not None and pool.patients is not None:
+                pool = pool.subset(torch.where(~torch.isin(pool.patients, trained))[0])
+            if not len(pool) or not len(data.clients[client]):
+                continue
+            sets = data.clients[client], pool
+            members, others = (_units(given, 4 * share, stream, trained is not None, multilabel) for given in sets)
+            pairs = _paired(members, others)[:share]
+            for side, samples in enumerate(sets):
+                positions = [position for pair in pairs for position in pair[1 + side]]
+                sides[side].append((client, samples.subset(torch.tensor(positions, dtype=torch.long))))
+            sizes += [len(pair[1]) for pair in pairs]
+            pair_clients += [client] * len(pairs)
+            classes += [pair[0] for pair in pairs]
+        return cls(
+            parts=[(client, samples) for side in sides for client, samples in side if len(samples)],
+            units=torch.arange(2 * len(sizes)).repeat_interleave(torch.tensor(sizes * 2, dtype=torch.long)),
+            pair_clients=torch.tensor(pair_clients, dtype=torch.long),
+            patients=trained is not None,
+            fingerprint=hashlib.blake2b(repr((classes, sizes)).encode(), digest_size=8).hexdigest(),
+        )
+
+    def scores(self, score: Callable[[Samples], Tensor], clients: Collection[int] | None = None) -> Tensor:
+        """An attacker's score for each example. It is 0 for those that were paired at other clients than these."""
+        parts = [
+            score(samples).double().cpu() if clients is None or client in clients else torch.zeros(len(samples))
+            for client, samples in self.parts
+        ]
+        return torch.cat([torch.zeros(0, dtype=torch.float64), *parts]).nan_to_num()
+
+    def split(self, scores: Tensor, clients: Collection[int]) -> tuple[Tensor, Tensor]:
+        """The mean score of each member and of each non-member, for the pairs at these clients."""
+        totals = torch.zeros(2 * len(self.pair_clients), dtype=torch.float64).index_add(0, self.units, scores.cpu())
+        members, others = (totals / self.units.bincount(minlength=len(totals))).view(2, len(self.pair_clients))
+        wanted = torch.isin(self.pair_clients, torch.tensor(list(clients), dtype=torch.long))
+        return members[wanted], others[wanted]
+
+
+def _dealt_out(data: FederatedData, shares: int, stream: Stream) -> list[Samples]:
+    test, public = data.test, data.public
+    if not test:
+        return []
+    # A Trainer without a validation loader lends its training examples for both, and those are no non-members.
+    if public and len(test) > 1 and torch.equal(*(inputs_of(given.head(2).whole()) for given in (test, public))):
+        return []
+    if (patients := test.patients) is None:
+        return [test.subset(part) for part in stream.permutation(len(test)).tensor_split(shares)]
+    numbers = patients.unique(return_inverse=True)[1]
+    hands = stream.permutation(int(numbers.max()) + 1)[numbers] % shares
+    return [test.subset(torch.where(hands == hand)[0]) for hand in range(shares)]
+
+
+def _units(samples: Samples, most: int, stream: Stream, by_patient: bool, multilabel: bool) -> list[Unit]:
+    """So many records or patients, at random."""
+    order, patients = stream.permutation(len(samples)).tolist(), samples.patients
+    owners = patients.tolist() if by_patient and patients is not None else range(len(samples))
+    records: dict[int, list[int]] = {}
+    for position in order:
+        records.setdefault(owners[position], []).append(position)
+    groups = [positions[:RECORDS_PER_PATIENT] for positions in list(records.values())[:most]]
+    listed = [position for group in groups for position in group]
+    class_of = dict(zip(listed, _classes(samples.subset(torch.tensor(listed)), multilabel), strict=True))
+    commonest = [Counter(map(class_of.get, group)).most_common(1)[0][0] for group in groups]
+    return [
+        (label, [position for position in group if class_of[position] == label])
+        for label, group in zip(commonest, groups, strict=True)
+    ]
+
+
+def _classes(samples: Samples, multilabel: bool) -> list[Hashable]:
+    """Each example's class. Where labels are masks, texts or measurements, all examples count as of one class."""
+    classes: list[Hashable] = []
+    for positions in torch.arange(len(samples)).split(256):
+        labels = labels_of(samples.batch(positions))
+        if labels is None or not (multilabel or (labels.numel() == len(positions) and _are_classes(labels))):
+            return [()] * len(samples)
+        classes += map(tuple, labels.reshape(len(positions), -1).tolist())
+    return classes
+
+
+def _are_classes(labels: Tensor) -> bool:
+    return not labels.is_floating_point() or bool(((labels == 0) | (labels == 1)).all())
+
+
+def _paired(members: Sequence[Unit], others: Sequence[Unit]) -> list[tuple[Hashable, list[int], list[int]]]:
+    """Both of a pair keep equally many records, so that their number gives nothing away either."""
+    waiting: dict[Hashable, list[list[int]]] = {}
+    for label, positions in others:
+        waiting.setdefault(label, []).append(positions)
+    pairs = [(label, positions, waiting[label].pop()) for label, positions in members if waiting.get(label)]
+    return [(label, member[: len(other)], other[: len(member)]) for label, member, other in pairs]

@@ -1,0 +1,71 @@
+"""Holds an attack's success against the run's privacy statements, and voids one that it disproves."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fl_lightning import AttackResult, Ledger, Statement, Verdict
+
+RISK = 0.0005
+"""That a confidence limit which refutes a statement is wrong. A true guarantee must almost never be voided."""
+
+
+def covering(ledger: Ledger, *, at_server: bool, patients: bool = False) -> list[Statement]:
+    """The statements that bound an attack.
+
+    Args:
+        ledger: The run's.
+        at_server: Whether the attack sees updates or their sum, and not only the global model.
+        patients: Whether it is scored on whole patients, about whom a record's epsilon says too little.
+    """
+    return [
+        statement
+        for statement in ledger.statements()
+        if statement.epsilon is not None
+        and (statement.against == "server" or not at_server)
+        and not (patients and statement.unit == "record")
+    ]
+
+
+def refute(
+    ledger: Ledger, statements: Sequence[Statement], attack: str, rates: Sequence[tuple[float, float]]
+) -> str | None:
+    """Voids the statements that an attack on records or patients has beaten, and says how.
+
+    Args:
+        ledger: The run's.
+        statements: Those that bound the attack.
+        attack: Its name.
+        rates: Pairs of a lower limit on the share of members that it finds, and an upper limit on its false alarms.
+    """
+    reason = None
+    for statement in statements:
+        for found, false_alarms in rates:
+            if found > false_alarms and found > (allowed := _most_found(statement, false_alarms)):
+                reason = excess(attack, found, false_alarms, statement.epsilon or 0, allowed)
+                ledger.void(statement.callback, reason)
+                break
+    return reason
+
+
+def excess(attack: str, found: float, false_alarms: float, epsilon: float, allowed: float) -> str:
+    """Why a statement is void."""
+    return (
+        f"{attack} finds at least {found:.1%} at {false_alarms:.1%} false alarms, and epsilon {epsilon:.3g} allows at"
+        f" most {allowed:.1%}"
+    )
+
+
+def _most_found(statement: Statement, false_alarms: float) -> float:
+    allowed = statement.true_positive_rate(false_alarms)
+    if statement.unit == "client" and statement.neighbouring != "replace":
+        # To change one record is to take the client out, and to put another in.
+        return statement.true_positive_rate(allowed)
+    return allowed
+
+
+def with_refutation(result: AttackResult, metrics: Mapping[str, Any], prefix: str = "") -> AttackResult:
+    """The result, made a loud failure if the attack logged a `refutation`."""
+    if not (reason := metrics.get(f"{prefix}refutation")):
+        return result
+    return replace(result, verdict=Verdict.LEAKS, refutes_guarantee=True, detail=f"THE GUARANTEE IS FALSE: {reason}")

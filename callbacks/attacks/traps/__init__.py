@@ -1,0 +1,1 @@
+"""Trap weights: the callback, and the weights that it sends."""

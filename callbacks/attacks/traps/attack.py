@@ -1,0 +1,146 @@
+"""Trap weights: a malicious server that changes the model's weights, and not its architecture."""
+
+import logging
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fl_lightning import (
+    Adversary,
+    Batching,
+    Contract,
+    Delivery,
+    DivergedError,
+    MeanUpdate,
+    NotApplicableError,
+    Probe,
+    Scoring,
+    SettingError,
+    Setup,
+    Stage,
+    inputs_of,
+    preview_optimizer,
+    setting,
+)
+from fl_lightning.callbacks.attacks.analytic import rows
+from fl_lightning.callbacks.attacks.analytic.scorer import subject_of
+from fl_lightning.callbacks.attacks.knowledge import PixelRange, are_images, decay_of, steady_gain
+from fl_lightning.callbacks.attacks.layers import Layers
+from fl_lightning.callbacks.attacks.model_copy import ModelCopy
+from fl_lightning.callbacks.attacks.observations import examples_in
+from fl_lightning.callbacks.attacks.reconstruction import ReconstructionAttack
+from fl_lightning.callbacks.attacks.scoring.candidates import Attempt, Candidates, Subject
+from fl_lightning.callbacks.attacks.traps.weights import Trap, TrapBuilder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(kw_only=True, eq=False)
+class TrapWeights(ReconstructionAttack):
+    """Sends one client weights under which each unit of the first linear layer catches about one example.
+
+    Runs at the server, which sees only the sum before its own noise. The other clients get a model whose units never
+    fire, so secure aggregation, shuffling and central DP do not stop it. Convolutions in front are set to pass the
+    image through. No layer is added, so a client cannot tell from the architecture. It attacks replays of the round,
+    with several settings, so training and epsilon are as without it. An attack that fails proves nothing.
+
+    Args:
+        rounds: The rounds to attack.
+        client: The victim. In a round that it is not in, the cohort's first client is.
+
+    Example:
+        Trainer(callbacks=[TrapWeights()]).fit(module, train_loader, val_loader)
+    """
+
+    contract = Contract(Stage.SUM, attack=True)
+    subject = "Trap weights"
+    adversary = Adversary.MALICIOUS_SERVER
+    leaked = "inputs"
+
+    rounds: list[int] = setting([1], "The rounds to attack", at_least=1)
+    client: int = setting(0, "The victim; in a round without it, the cohort's first client", at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.rounds:
+            raise SettingError("rounds is empty; name at least one round to attack")
+
+    def on_federation_start(self, setup: Setup) -> None:
+        setup.check_client(self.client, self.key)
+        setup.check_rounds(self.rounds, self.key)
+        self._public = setup.public(self.key)
+        self._start_report(setup, self._public)
+        self._layers = Layers.of(ModelCopy(setup, setup.initial), self._public)
+        if not self._layers.dense:
+            raise NotApplicableError(f"{self.key} needs a trained linear layer that gets one row for each example")
+
+    def on_probe(self, probe: Probe) -> tuple[list[Attempt], Subject] | None:
+        server = probe.server
+        if server.round not in self.rounds or not server.real_clients:
+            return None
+        victim = self.client if self.client in server.real_clients else server.real_clients[0]
+        builder = TrapBuilder.best(self._setup, self._layers, self._public, server.streams.shared(self.key))
+        work, subject, attempts = probe.batchings[victim], self._subject(builder), []
+        optimizer = preview_optimizer(builder.model.module, work)[0]
+        traps = builder.traps(examples_in(work), work.steps)
+        if "range" in server.announced:
+            # An example counts in a mean over its batch, and the builder measures a mean over all of them.
+            reach = 0.7 * server.announced["range"] / steady_gain(optimizer, 1) * work.batch_size / examples_in(work)
+            traps += builder.fitted(examples_in(work), reach)
+        for trap in traps:
+            try:
+                mean = probe.replay(trap.name, partial(_send, victim, trap.weights, builder.switched_off()))
+            except DivergedError as error:
+                log.warning("%s: the %s setting broke its own replay (%s).", self.key, trap.name, error)
+                attempts.append(Attempt(trap.name, {}))
+                continue
+            decay = decay_of(optimizer, trap.weights, work.steps)
+            vectors = self._read(trap, self._victims_rows(mean, decay, server.share(victim)), builder.features)
+            owners = server.real_clients if trap.kind == "plain" else [victim]
+            attempts.append(Attempt(trap.name, {victim: _candidates(subject.scaled(vectors), work, owners)}, trap.name))
+        return attempts, subject
+
+    def _subject(self, builder: TrapBuilder) -> Subject:
+        subject = subject_of(builder.model, self._layers.dense[0].name, self._public)
+        if subject.kind != "features" or not are_images(inputs_of(self._public.raw().head(1).whole())):
+            return subject
+        decode, images = builder.decoder, Subject.images(PixelRange.of(self._public))
+        return subject if decode is None else replace(images, scaled=lambda vectors: images.scaled(decode(vectors)))
+
+    def _victims_rows(self, mean: MeanUpdate, decay: Tensor, share: float) -> Tensor:
+        increment = torch.cat([mean.values, mean.buffers]) - share * decay
+        update = self._layers.dense[0].matrix(self._setup.layout.named(increment))
+        # A quantizer has no level at zero, so the others add an offset. A row that nobody filled shows it.
+        spreads = update.std(1, correction=0)
+        idle = spreads <= 1e-6 * spreads.max()
+        return update - (1 - share) * update[idle].mean() if idle.any() else update
+
+    def _read(self, trap: Trap, update: Tensor, public: Tensor) -> Tensor:
+        """Candidates for the layer's inputs, the most trusted first."""
+        if self._layers.dense[0].bias is None:
+            update = rows.with_row_factors(update, public, update)
+        if trap.kind == "cumulative":
+            update = update - F.pad(update[1:], (0, 0, 0, 1))
+            sizes = update.norm(dim=1)
+            update = update[sizes > 1e-3 * sizes.max()]
+        ratios = rows.row_ratios(update, public)
+        directions = [rows.class_directions(update, public)] if trap.kind == "plain" else []
+        return torch.cat([ratios.repeated, *directions, ratios.others])
+
+    def on_score(self, scoring: Scoring) -> None:
+        if scoring.notes.probed:
+            attempts, subject = scoring.notes.probed
+            scoring.log("diverged", sum(not attempt.candidates for attempt in attempts))
+            self._leaks.add(scoring, attempts, subject)
+
+
+def _send(victim: int, trap: Tensor, switched_off: Tensor, delivery: Delivery) -> None:
+    delivery.weights = trap if delivery.client == victim else switched_off
+
+
+def _candidates(vectors: Tensor, work: Batching, owners: list[int]) -> Candidates:
+    examples = examples_in(work)
+    return Candidates(vectors, min(len(vectors), 4 * examples), guesses=examples, clients=owners)
