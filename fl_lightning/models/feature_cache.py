@@ -25,7 +25,7 @@ def cached_features(backbone: Backbone, pixels: Tensor, cache: Path, rows: Tenso
     pass goes on where it stopped.
     """
     folder = cache / backbone.fingerprint()
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     known: dict[str, Tensor] = {}
     for path in folder.glob("*.pt"):
         stored = torch.load(path, weights_only=True)
