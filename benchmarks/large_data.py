@@ -2,7 +2,7 @@
 
     python benchmarks/large_data.py FOLDER
 
-FOLDER gets 20,000 made-up grey PNG files of 224 px, 957 MiB of pixels, and the decoded copy.
+FOLDER gets 20,000 made-up grey PNG files of 224 px, 957 MiB of pixels, and their decoded copies.
 """
 
 import os
@@ -55,4 +55,4 @@ if __name__ == "__main__":
     measure("Again, from the decoded copy", folder, many)
     measure("200 of them, and 200 to test on", folder, many, "data.train_samples=200", "data.test_samples=200")
     shutil.rmtree(folder / "cache")
-    measure("With the heap capped at 900 MiB", folder, many, cap=900 * MIB)
+    measure("At 320 px, 1953 MiB, with the heap capped at 1792", folder, many, "data.image_size=320", cap=1792 * MIB)

@@ -51,8 +51,8 @@ def test_clients_their_tests_the_public_split_and_the_test_set_share_no_image():
     data = digits(client_test_fraction=0.2, samples_per_client=100)
     images = torch.cat([samples.whole()[0] for samples in data.sets()])
     assert len(images.unique(dim=0)) == len(images) and len(data.public) >= 100
-    assert [len(each) for each in data.clients] == [100] * 5 and all(
-        len(each) in (53, 54) for each in data.client_tests.values()
+    assert [len(client) for client in data.clients] == [100] * 5 and all(
+        len(test) in (53, 54) for test in data.client_tests.values()
     )
     assert data.clients[0].arrays.inputs.dtype == torch.uint8 and (images.min(), images.max()) == (-1, 1)
     assert torch.equal(digits(seed=1).test.indices, data.test.indices)

@@ -20,7 +20,7 @@ def test_every_network_fits_any_image_even_in_a_batch_of_one(name, shape, norm):
 
 @pytest.mark.parametrize(("name", "classes", "count"), [("lenet5", 10, 62_006), ("resnet18", 100, 11_220_132)])
 def test_the_classic_networks_have_their_published_size(name, classes, count):
-    assert sum(each.numel() for each in build_network(name, (3, 32, 32), classes).parameters()) == count
+    assert sum(weight.numel() for weight in build_network(name, (3, 32, 32), classes).parameters()) == count
 
 
 def test_the_metrics_match_scikit_learn():
