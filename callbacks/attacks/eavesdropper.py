@@ -35,12 +35,15 @@ from fl_lightning.callbacks.attacks.knowledge import public_if_any
 from fl_lightning.callbacks.attacks.layers import Layers
 from fl_lightning.callbacks.attacks.observations import Observer
 from fl_lightning.callbacks.attacks.scoring.report import LeakReport
+from fl_lightning.callbacks.attacks.scoring.signal import may_hold_data
 
 Strategy = Literal["raw", "stale", "calibrated", "informed", "hold"]
 LEAK_MARGIN = 0.02
 READS_UPDATE, HINTS_AT_UPDATE = 5.0, 3.5
 """Standard deviations above chance of a reading's correlation with the update. They allow for many rounds."""
 MOST_SEPARATED = 16
+CHECKED_UPDATES = 3
+"""So many of the victim's first updates are checked for being more than noise."""
 OCTAVES = range(-20, 9)
 """The calibrated scale is sought between these powers of two times the first, public range."""
 
@@ -110,6 +113,7 @@ class Eavesdropper(FederatedCallback):
         self.increments: dict[str, Tensor] = {}
         self.correlation: leakage.Correlation | None = None
         """That of the reading which stood out most from chance, in any round."""
+        self._holds_data: list[bool] = []
         self._scores: dict[str, float] | None = None
 
     def on_local_end(self, turn: Turn) -> None:
@@ -179,6 +183,13 @@ class Eavesdropper(FederatedCallback):
     def on_score(self, scoring: Scoring) -> None:
         if rebuilt := scoring.notes.tapped.get(self.client, {}).get("rebuilt"):
             self._scorer.score(scoring, [rebuilt])
+        record = scoring.notes.records.get(self.client)
+        if record and not any(self._holds_data) and len(self._holds_data) < CHECKED_UPDATES:
+            examples = scoring.trained_on(self.client)
+            self._holds_data = [
+                *self._holds_data,
+                may_hold_data(self._setup, record["received"], record["victim"], examples),
+            ]
         if not scoring.evaluating or self.victim is None:
             return
         # Nothing moves between the victim's rounds, and each evaluation costs as much as the global model's.
@@ -194,8 +205,10 @@ class Eavesdropper(FederatedCallback):
         # The warm start is a gift, and noise is accurate by luck, so a better copy counts only beside a real reading.
         more_accurate = scores.get("accuracy", 0) > scores.get("accuracy_floor", 0) + LEAK_MARGIN
         leaks = self.correlation.z > (HINTS_AT_UPDATE if more_accurate else READS_UPDATE)
+        leaks = leaks or min(errors.values()) < errors.get("hold", 0) / 4
         return scores | {
-            "leaks": int(leaks or min(errors.values()) < errors.get("hold", 0) / 4),
+            # To read noise, however well, is to learn nothing.
+            "leaks": int(leaks and any(self._holds_data)),
             "update_correlation": self.correlation.value,
             "update_correlation_floor": self.correlation.floor(READS_UPDATE),
         }
@@ -264,6 +277,7 @@ class Eavesdropper(FederatedCallback):
             "estimates": self.estimates,
             "increments": self.increments,
             "correlation": None if self.correlation is None else list(self.correlation),
+            "holds_data": self._holds_data,
             "worst": self._leaks.worst,
             "other_leaks": self._leaks.other_leaks,
         }
@@ -277,4 +291,4 @@ class Eavesdropper(FederatedCallback):
             state_dict.get("worst", {}),
             dict(state_dict.get("other_leaks", {})),
         )
-        self._scores = None
+        self._holds_data, self._scores = state_dict.get("holds_data", []), None

@@ -47,9 +47,11 @@ def _number(title: str, metric: str) -> Column:
     return Column(title, methodcaller("get", metric))
 
 
+RDP = "callbacks.dp_sgd.accountant=rdp"
+"""The rows that calibrate DP-SGD's noise use the Renyi accountant, which adds a little more."""
 ACCURACY = _share("Accuracy", "global/accuracy")
 EPSILON = Column(
-    "True epsilon", lambda summary: next((each["epsilon"] for each in summary["privacy"]), None), absent="none"
+    "True epsilon", lambda summary: next((stated["epsilon"] for stated in summary["privacy"]), None), absent="none"
 )
 
 
@@ -96,7 +98,7 @@ def _rdp_fl() -> Iterator[Table]:
         Row("cifar10", "CIFAR-10, client-level, pretrained backbone", cifar, published="75 to 89, from scratch"),
         Row("cifar10_epsilon_1", "CIFAR-10, client-level, pretrained backbone", cifar, strict),
         Row("cifar10_scratch", "CIFAR-10, client-level, from scratch", f"{cifar}_scratch", published="75 to 89"),
-        Row("mnist_dp_sgd", "MNIST, record-level, DP-SGD", "mnist_dp_sgd"),
+        Row("mnist_dp_sgd", "MNIST, record-level, DP-SGD", "mnist_dp_sgd", [RDP]),
     ]
     yield Table("recipes", "Accuracy at a true epsilon", recipes, [EPSILON, ACCURACY], "Paper, %")
 
@@ -149,14 +151,15 @@ def _imprint() -> Iterator[Table]:
             f"{data}_{name}", label, f"papers/imprint/{data}", ["federation.rounds=1", *overrides], published, 10
         )
 
+    one_step = [RDP, "client.steps=1"]
     conditions = {
         "plain": ["no defence"],
         "secure": ["secure aggregation", "callbacks.secure_aggregation={}"],
         "shuffle": ["shuffling across clients", "callbacks.shuffle={}"],
         "8_bits": ["8 bits, beta 0.1", "callbacks.quantization.beta=0.1"],
         "clip_10_sigma_1e-06": ['the thesis\'s "epsilon 8.31e6"', _batch_clipping(10, 1e-6)],
-        "epsilon_1000": ["DP-SGD, epsilon 1e3, one step", "callbacks.dp_sgd.target_epsilon=1000", "client.steps=1"],
-        "epsilon_8": ["DP-SGD, epsilon 8, one step", "callbacks.dp_sgd.target_epsilon=8", "client.steps=1"],
+        "epsilon_1000": ["DP-SGD, epsilon 1e3, one step", "callbacks.dp_sgd.target_epsilon=1000", *one_step],
+        "epsilon_8": ["DP-SGD, epsilon 8, one step", "callbacks.dp_sgd.target_epsilon=8", *one_step],
         "trained": [
             "after 15 rounds",
             "federation.rounds=16",
