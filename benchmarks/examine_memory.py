@@ -1,42 +1,38 @@
-"""The peak memory of `examine` on ResNet-18 recordings of 4 clients and more and more rounds. It needs 3 GB of disk.
+"""The peak memory of `examine` after each round of a ResNet-18 recording. It needs Linux, and 3 GB of disk.
 
-python benchmarks/examine_memory.py
+python benchmarks/examine_memory.py [KEY=VALUE ...]
 """
 
-import argparse
-import os
-import shutil
+import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-RUN = "model.name=resnet18 federation.clients=4 data.samples_per_client=16 data.test_samples=150 client.lr=0.01"
-RUN += " wandb.mode=disabled fabric.accelerator=cpu federation.checkpoint_every=100"
+COMMAND = [sys.executable, "-m", "fl_lightning"]
+RUN = "model.name=resnet18 federation.clients=4 federation.rounds=10 data.samples_per_client=16 data.test_samples=150"
+RUN += " client.lr=0.01 wandb.mode=disabled fabric.accelerator=cpu federation.checkpoint_every=100"
 
 
-def measured(*arguments: object) -> tuple[float, float]:
-    """The command's peak resident memory in MiB, and its CPU seconds."""
-    process = subprocess.Popen([sys.executable, "-m", "fl_lightning", *map(str, arguments)], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"fl-lightning {arguments[0]} failed")
-    return usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime
+def watch(recording: Path, config: Path, output: Path, overrides: list[str]) -> None:
+    options = ["--config", str(config), "callbacks.gradient_inversion.iterations=10", f"output_dir={output}"]
+    command = [*COMMAND, "examine", str(recording), *options, *overrides]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        for line in process.stderr or ():
+            if line.startswith("Round"):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                peak = int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) / 1024
+                print(f"{line.strip()}: {peak:.0f} MiB at the peak so far", flush=True)
+    if process.returncode:
+        raise SystemExit("fl-lightning examine failed")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, nargs="+", default=[3, 10])
-    arguments, overrides = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
-        recording, run, most = Path(folder, "recording"), Path(folder, "run"), max(arguments.rounds)
-        measured("train", *RUN.split(), f"federation.rounds={most}", f"record={recording}", f"output_dir={run}")
-        for rounds in sorted(arguments.rounds, reverse=True):
-            for later in sorted(recording.glob("round_*"))[rounds:]:
-                shutil.rmtree(later)
-            options = "--config", run / "config.yaml", "callbacks.gradient_inversion.iterations=10", *overrides
-            memory, seconds = measured("examine", recording, *options, f"output_dir={folder}/examined-{rounds}")
-            print(f"{rounds} rounds: {memory:.0f} MiB at the peak, {seconds:.0f} s of CPU", flush=True)
+        recording, run = Path(folder, "recording"), Path(folder, "run")
+        train = [*COMMAND, "train", *RUN.split(), f"record={recording}", f"output_dir={run}"]
+        subprocess.run(train, stdout=subprocess.DEVNULL, check=True)
+        watch(recording, run / "config.yaml", Path(folder, "examined"), sys.argv[1:])
 
 
 if __name__ == "__main__":

@@ -43,15 +43,14 @@ Train = Callable[[Weights, int], Weights]
 Site = Callable[[Train, Path, int, int, Weights], Weights]
 """Takes the local training, the recording, the round, the client and the broadcast, and gives what the server gets."""
 
-CLIENTS, IMAGES, LR, ROUNDS = 2, 10, 0.01, 20
-CLIP = 0.02
+CLIENTS, IMAGES, LR, ROUNDS = 2, 10, 0.01, 5
+CLIP = 0.01
 """About the norm of an update here."""
 METRICS = {
     "Images rebuilt": "analytic_inversion/worst/recovered",
     "Picked out of a crowd": "analytic_inversion/worst/reidentified",
     "Its floor": "analytic_inversion/worst/reidentified_floor",
     "Membership AUC, updates": "membership/update/auc",
-    "Model's AUC": "global/auc",
 }
 
 

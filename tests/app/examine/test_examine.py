@@ -1,0 +1,190 @@
+import copy
+import json
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fl_lightning import UserError
+from fl_lightning.app.examine.weights import own_names
+from fl_lightning.datamodules import NamedDataModule
+from fl_lightning.recording import Recorder
+from helpers import ROOT, SMALL, classifier, digits, rows, summary
+
+NETWORK = """
+from torch import nn
+
+
+class Net(nn.Sequential):
+    def __init__(self, pixels=64):
+        super().__init__(nn.Linear(pixels, 256), nn.ReLU(), nn.Linear(256, 10))
+"""
+ONE_ATTACK = "callbacks.gradient_inversion=null", "callbacks.eavesdropper=null", "callbacks.membership=null"
+NO_SEARCH = "callbacks.analytic_inversion.searches=0"
+OWN_MODEL = "model.class_path=strangers_network.Net"
+
+
+def step(network, inputs, labels):
+    """As a stranger's script does it: flattened outside the network. Returns the weights before and after."""
+    before = copy.deepcopy(network.state_dict())
+    network.zero_grad()
+    F.cross_entropy(network(inputs.flatten(1)), labels).backward()
+    torch.optim.SGD(network.parameters(), lr=0.05).step()
+    return before, copy.deepcopy(network.state_dict())
+
+
+def saved_pair(images, labels, mean=0.0, std=1.0):
+    Path("strangers_network.py").write_text(NETWORK)
+    np.savez("site.npz", images=images, labels=labels)
+    network = runpy.run_path("strangers_network.py")["Net"](images[0].size)
+    before, after = step(network, (torch.tensor(images) / 255 - mean) / std, torch.tensor(labels).flatten().long())
+    torch.save(before, "a.pt")
+    torch.save({f"module.{name}": tensor for name, tensor in after.items()}, "b.pt")
+    return "examine", "--before", "a.pt", "--after", "b.pt", OWN_MODEL, *ONE_ATTACK, "output_dir=out"
+
+
+@pytest.fixture
+def few_digits():
+    source = NamedDataModule().corpus.train
+    chosen = [int(torch.where(source.labels == digit)[0][0]) for digit in (1, 4, 9)]
+    return source.inputs[chosen, 0].numpy(), source.labels[chosen].numpy()
+
+
+def test_a_recording_of_our_own_run_gives_that_runs_figures(cli):
+    attacks = (
+        "callbacks.eavesdropper={}",
+        "callbacks.membership={}",
+        NO_SEARCH,
+        "callbacks.gradient_inversion.iterations=2",
+    )
+    training = "client.steps=1", "client.batch_size=4", "federation.rounds=3", "federation.aggregator=fedavgm"
+    defences = "callbacks.quantization.bits=12", "callbacks.dp_sgd.noise_multiplier=1e-4"
+    assert cli("train", *SMALL, *training, *attacks, *defences, "record=rec", "output_dir=run")[0] == 0
+    status, output = cli("examine", "rec", "--config", "run/config.yaml", "output_dir=out", "--fail-if", "epsilon>8")
+    run, examined = summary("run"), summary("out")
+    keys = "eavesdropper", "membership", "analytic_inversion", "gradient_inversion", "global", "quantization"
+    figures = {name: value for name, value in run.items() if name.split("/")[0] in keys}
+    assert {name.split("/")[0] for name in figures} == set(keys) and status == 1, output
+    assert {name: examined[name] for name in figures} == pytest.approx(figures, abs=1e-5)
+    assert {a["name"]: a["verdict"] for a in examined["attacks"]} == {a["name"]: a["verdict"] for a in run["attacks"]}
+    assert examined["privacy"] == [] and not any(name.endswith("epsilon") for name in rows("out")[0])
+    status, output = cli("train", *SMALL, "record=rec", "output_dir=again")
+    assert status == 2 and "already holds a recording" in output
+
+
+@pytest.mark.parametrize(("mean", "std"), [(0.0, 1.0), (0.5, 0.5), (0.1307, 0.3081)])
+def test_a_plain_step_is_scored_in_the_users_own_normalization(mean, std, few_digits, cli):
+    command = saved_pair(*few_digits, mean, std)
+    status, output = cli(
+        *command, "data.name=npz", "data.root=site.npz", NO_SEARCH, "--fail-if", "leaks:analytic_inversion"
+    )
+    found = summary("out")
+    assert status == 1 and (found["analytic_inversion/images"], found["analytic_inversion/recovered"]) == (3, 1), output
+    assert "cosine of 1.00" in found["findings"][1]["text"] and "learning rate of 0.05" in found["findings"][1]["text"]
+    assert "inputs to a curious server" in Path("out/report.html").read_text(encoding="utf-8")
+
+
+def test_ten_x_rays_come_back_from_one_step(real_data, cli):
+    with np.load(real_data / "pneumoniamnist.npz") as file:
+        command = saved_pair(file["train_images"][:10], file["train_labels"][:10])
+    status, output = cli(*command, "model.init_args.pixels=784", "data.name=npz", "data.root=site.npz")
+    assert status == 0 and summary("out")["analytic_inversion/recovered"] >= 0.8, output
+
+
+def test_with_no_data_the_findings_are_shown_unscored_and_pass_no_gate(few_digits, cli):
+    status, output = cli(*saved_pair(*few_digits), NO_SEARCH, "--fail-if", "leaks")
+    page = Path("out/report.html").read_text(encoding="utf-8")
+    assert status == 1 and "unscored" in page and "<figure>" in page and "No epsilon is stated" in page, output
+    assert {attack["verdict"] for attack in summary("out")["attacks"]} <= {"failed", "does not apply"}
+
+
+def test_an_applied_defence_shows_what_it_would_stop_and_states_no_epsilon(few_digits, cli):
+    noise = "callbacks.staircase={}", "callbacks.dp_sgd.target_epsilon=1"
+    status, output = cli(*saved_pair(*few_digits), "data.name=npz", "data.root=site.npz", NO_SEARCH, *noise)
+    found = summary("out")
+    assert status == 0 and found["analytic_inversion/recovered"] == 0, output
+    assert found["privacy"] == [] and not [name for name in found if "epsilon" in name]
+    assert "act during training: dp_sgd" in found["findings"][2]["text"]
+
+
+def test_clients_are_found_in_the_data_by_their_updates_or_else_nothing_passes(cli):
+    data = digits(clients=2, samples_per_client=2)
+    for node, client in (("9137", 1), ("24", 0), ("other", 1)):
+        before, after = step(classifier().network, *data.clients[client].whole())
+        Recorder("rec").add(round=7, client=node, before=before, after=after, steps=1, lr=0.05)
+    options = "model.name=mlp", "data.samples_per_client=2", "federation.clients=2", *ONE_ATTACK, NO_SEARCH
+    assert cli("examine", "rec", *options, "output_dir=pooled")[0] == 0
+    assert "not broken by these attacks" not in {attack["verdict"] for attack in summary("pooled")["attacks"]}
+    Path("rec/round_00007/client_other.safetensors").unlink()
+    assert cli("examine", "rec", *options, "callbacks.analytic_inversion.client=1", "output_dir=out")[0] == 0
+    assert (summary("out")["analytic_inversion/recovered"], summary("out")["recorded_round"]) == (1, 7)
+
+
+def test_names_are_matched_through_wrappers_and_lists():
+    module = classifier("cnn", norm="batch")
+    state, own = module.network.state_dict(), list(module.state_dict())
+    for prefix in ("", "module.", "_orig_mod.module.", "model.net.", "network."):
+        assert list(own_names(module, {prefix + n: t.half() for n, t in state.items()}, "f").values()) == own
+    assert list(own_names(module, {str(i): t for i, t in enumerate(state.values())}, "f").values()) == own
+    listed = {str(position): tensor for position, tensor in enumerate(module.parameters())}
+    assert list(own_names(module, listed, "f").values()) == [name for name, _ in module.named_parameters()]
+    tied = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5, bias=False))
+    tied[1].weight = tied[0].weight
+    assert own_names(tied, {"1.weight": torch.zeros(5, 3)}, "f") == {"1.weight": "0.weight"}
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (
+            {"3.weight": torch.zeros(64, 7)},
+            r"'3.weight' is \(64, 7\), and the model's 'network.3.weight' is \(64, 128\)",
+        ),
+        ({"head.bias": torch.zeros(2)}, r"the model has no 'head.bias' \(2,\)"),
+        ({"5.bias": None}, r"it lacks the model's 'network.5.bias' \(10,\)"),
+    ],
+)
+def test_weights_that_do_not_fit_get_the_first_name_and_shape(change, cause):
+    state = {
+        name: tensor for name, tensor in (classifier().network.state_dict() | change).items() if tensor is not None
+    }
+    with pytest.raises(UserError, match=cause):
+        own_names(classifier(), state, "a.pt")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--after", "a.pt"], "there is no update"),
+        (["--after", "missing.pt"], "cannot read missing.pt"),
+        (["model.init_args.pixels=9"], "'0.weight' is (256, 64)"),
+        (["--fail-if", "leaks:imprint"], "cannot read --fail-if"),
+        (["examine.client=nobody"], "unknown recorded client"),
+        (["recording"], "give one recording, or both"),
+    ],
+)
+def test_a_mistake_gets_status_2_and_leaves_nothing(arguments, cause, few_digits, cli):
+    status, output = cli(*saved_pair(*few_digits), *arguments)
+    assert status == 2 and cause in output and not Path("out").exists(), output
+
+
+def test_opacus_spends_the_runs_epsilon_on_the_numbers_it_is_given(cli):
+    options = (
+        "data.samples_per_client=50",
+        "callbacks.dp_sgd.noise_multiplier=2",
+    )
+    assert cli("train", *SMALL, *options, "client.batch_size=16", "output_dir=run")[0] == 0
+    assert cli("opacus", "--config", "run/config.yaml", "-o", "sites.json")[0] == 0
+    numbers = json.loads(Path("sites.json").read_text())["0"]
+    site = runpy.run_path(str(ROOT / "examples/opacus_site.py"))["Site"](numbers, classifier().network, lr=0.1)
+    examples = digits(samples_per_client=50).clients[0].whole()
+    for _ in range(2):
+        site.train_round(*examples)
+    assert site.epsilon == pytest.approx(summary("run")["dp_sgd/epsilon"], rel=0.01)
+    assert numbers["epsilon"] == pytest.approx(summary("run")["dp_sgd/epsilon"])
+    with pytest.raises(RuntimeError, match="budget is spent"):
+        site.train_round(*examples)
