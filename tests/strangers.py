@@ -50,7 +50,7 @@ def by_product(module, records, way, *others, collate=default_collate, clip=0.3,
     loader = DataLoader(records, batch_size=len(records), collate_fn=collate)
     callbacks = [*others, DPSGD(noise_multiplier=0, clip=clip, **options)]
     if way == "federation":
-        Federation(rounds=1, steps=steps, batch_size=len(records), callbacks=callbacks).fit(module, [loader])
+        Federation(rounds=1, epochs=steps, batch_size=len(records), callbacks=callbacks).fit(module, [loader])
     else:
         quiet_trainer(*callbacks, max_epochs=steps).fit(module, DPSGD.poisson(loader) if way == "poisson" else loader)
     return parameters(module)

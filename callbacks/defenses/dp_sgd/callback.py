@@ -32,7 +32,7 @@ from fl_lightning import (
 from fl_lightning.callbacks.defenses.dp_sgd import layerwise, refusals
 from fl_lightning.callbacks.defenses.dp_sgd.clipping import Sums, add_clipped, add_to
 from fl_lightning.callbacks.defenses.dp_sgd.gradient_window import GradientWindow
-from fl_lightning.callbacks.defenses.dp_sgd.record_step import RecordStep
+from fl_lightning.callbacks.defenses.dp_sgd.record_step import RecordStep, optimized_parameters
 from fl_lightning.callbacks.defenses.dp_sgd.sample_gradients import Plan, SampleGradients
 from fl_lightning.callbacks.defenses.dp_sgd.self_check import Planner
 from fl_lightning.callbacks.defenses.dp_sgd.spending import Spending
@@ -142,9 +142,12 @@ class DPSGD(GaussianDefense):
         if batch_idx == 0:
             step.window.guard.accept_modes()
         if turn.batch_is_empty:
+            step.window.skips_own_pass = self._planner.plan is None or self._planner.plan.copies > 1
             return
         guard, autocast = step.window.guard, trainer.precision_plugin.forward_context
-        record_step = RecordStep(module=pl_module, guard=guard, autocast=autocast, batch_idx=batch_idx)
+        record_step = RecordStep(
+            module=pl_module, guard=guard, autocast=autocast, batch_idx=batch_idx, optimizer=trainer.optimizers[0]
+        )
         bookkeeping = guard.undo_and_tell()
         # Dropout masks go by position: if their seed were known, one record's presence would redraw all the others'.
         with unseeded_globals() if turn.streams.secure else nullcontext():
@@ -197,17 +200,21 @@ class DPSGD(GaussianDefense):
             step.plan = self._planner.plan_for(record_step, records)
             gradients = SampleGradients(record_step, records, step.plan)
             gradients.add(step.sums, self.clip, log_loss=simulated)
+        # The module's own pass would raise whatever lost a record, or made it need a copy.
+        step.window.skips_own_pass = gradients.raised or len(records) < step.plan.copies
         if simulated:
-            # The layerwise pass has logged the loss. And the module's own would raise what lost a record.
-            trainer.skip_step = step.plan.route == "layerwise" or gradients.lost > 0
+            # The layerwise pass has logged the loss.
+            trainer.skip_step = step.plan.route == "layerwise" or step.window.skips_own_pass
         if gradients.lost and not self._warned_of_loss:
             self._warned_of_loss = True
             log.warning(
-                "%s: some records' gradients are not finite, and add nothing; lower the learning rate.", self.key
+                "%s: some records add nothing, because on their own they give an error or a gradient that is not"
+                " finite. Check the learning rate, and that the loss works on a batch of one.",
+                self.key,
             )
 
     def _add_noisy_gradient(self, trainer: Any, pl_module: LightningModule, step: _Step) -> None:
-        turn, trained = turn_of(trainer), [parameter for parameter in pl_module.parameters() if parameter.requires_grad]
+        turn, trained = turn_of(trainer), optimized_parameters(pl_module, trainer.optimizers[0])
         record = turn.record(self)
         record.update(steps=record.get("steps", 0) + 1, passes=turn.passes)
 

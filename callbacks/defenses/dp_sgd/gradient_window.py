@@ -1,15 +1,16 @@
 """The span from the noisy gradient to the optimizer's step, in which others may change it but must read no data."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from fl_lightning import ModuleGuard, UserError, has_own
+from fl_lightning.callbacks.defenses.dp_sgd.record_step import patched
 
 DATA_HOOKS = ("on_train_batch_start", "on_before_backward", "on_train_batch_end")
 GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
@@ -26,7 +27,7 @@ class GradientWindow:
 
     def __init__(self, module: nn.Module, guard: ModuleGuard, key: str) -> None:
         self.module, self.guard, self.key = module, guard, key
-        self.holds_noisy_gradient = False
+        self.holds_noisy_gradient = self.skips_own_pass = False
         self._layers = {id(layer) for layer in module.modules()}
         self._opened: ExitStack | None = None
 
@@ -50,27 +51,26 @@ class GradientWindow:
     def watching(self, trainer: Any, callbacks: list[Any]) -> Iterator[None]:
         """Keeps watch for the length of a client's training."""
         suspects = [other for other in callbacks if any(has_own(other, hook) for hook in DATA_HOOKS)]
-        patches: list[tuple[Any, str, Callable]] = [
-            (other, hook, self._keeping_gradients)
-            for other in suspects
-            for hook in GRADIENT_HOOKS
-            if has_own(other, hook)
-        ]
-        patches.append((trainer.optimizers[0], "step", self._guarded_step))
-        if trainer.world_size == 1:
+        optimizer = trainer.optimizers[0]
+        patches: list[tuple[Any, str, Callable]] = [(optimizer, "step", self._guarded_step(optimizer.step))]
+        for other, hook in itertools.product(suspects, GRADIENT_HOOKS):
+            if has_own(other, hook):
+                patches.append((other, hook, self._keeping_gradients(other, getattr(other, hook))))
+        if trainer.world_size == 1 and hasattr(trainer, "strategy"):
             # The batch's own gradient would only be thrown away. DDP, though, waits for every backward pass.
-            patches.append((trainer.precision_plugin, "backward", lambda *_: lambda *_, **__: None))
-        originals = [vars(owner).get(name) for owner, name, _ in patches]
-        for owner, name, wrap in patches:
-            vars(owner)[name] = functools.wraps(getattr(owner, name))(wrap(owner, getattr(owner, name)))
-        try:
-            yield
-        finally:
-            self.close()
-            for (owner, name, _), original in zip(patches, originals, strict=True):
-                vars(owner).pop(name) if original is None else vars(owner).update({name: original})
+            patches.append((trainer.precision_plugin, "backward", lambda *_, **__: None))
+            patches.append((trainer.strategy, "training_step", self._unless_skipped(trainer.strategy.training_step)))
+        with patched(patches):
+            try:
+                yield
+            finally:
+                self.close()
 
-    def _guarded_step(self, _: Optimizer, step: Callable) -> Callable:
+    def _unless_skipped(self, training_step: Callable) -> Callable:
+        return lambda *arguments, **options: None if self.skips_own_pass else training_step(*arguments, **options)
+
+    def _guarded_step(self, step: Callable) -> Callable:
+        @functools.wraps(step)
         def guarded(closure: Callable[[], Any] | None = None, **options: Any) -> None:
             # Run here, so that no optimizer gets to read the loss, which has no noise.
             if closure is not None:

@@ -1,16 +1,25 @@
 """The module's `training_step` on chosen records, apart from all that it has seen before."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from fl_lightning import ModuleGuard, call_step, loss_of
+
+
+def optimized_parameters(module: nn.Module, optimizer: Optimizer) -> list[nn.Parameter]:
+    """Only these share the clip and get noise: the gradient of any other is never used."""
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    return [parameter for parameter in module.parameters() if parameter.requires_grad and id(parameter) in held]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,10 +28,11 @@ class RecordStep:
     guard: ModuleGuard
     autocast: Callable[[], AbstractContextManager]
     batch_idx: int
+    optimizer: Optimizer
 
-    @property
+    @cached_property
     def trained(self) -> list[nn.Parameter]:
-        return [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+        return optimized_parameters(self.module, self.optimizer)
 
     def loss(self, batch: Any) -> Tensor | None:
         with self.autocast():
@@ -30,38 +40,47 @@ class RecordStep:
 
     def gradients(self, make_batch: Callable[[], Any]) -> list[Tensor]:
         """By an ordinary backward pass, which is right for any step. The module is left as it was."""
-        trained = self.trained
+        found = self.gradients_or_none(make_batch)
+        return [torch.zeros_like(p) if grad is None else grad for p, grad in zip(self.trained, found, strict=True)]
+
+    def gradients_or_none(self, make_batch: Callable[[], Any]) -> list[Tensor | None]:
+        """None for a parameter that the loss does not reach."""
         try:
-            with self.muted(), _own_gradients(trained), torch.enable_grad():
+            with self.muted(runs_metrics=True), _own_gradients(list(self.module.parameters())), torch.enable_grad():
                 loss = self.loss(make_batch())
                 if loss is not None and loss.requires_grad:
                     loss.backward()
-                return [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in trained]
+                return [None if p.grad is None else p.grad.to_dense() for p in self.trained]
+        except AttributeError as error:
+            self.guard.explain(error)
+            raise
         finally:
             self.guard.undo()
 
     @contextmanager
-    def muted(self) -> Iterator[None]:
-        """Nothing is logged or counted: the module's own pass over the batch does all that once."""
-        stand_ins: list[tuple[dict[str, Any], str]] = []
+    def muted(self, *, runs_metrics: bool = False) -> Iterator[None]:
+        """Nothing is logged or counted: the module's own pass over the batch does all that once.
+
+        Metrics cannot be vectorized, and give zero. Where they do run, the guard undoes their count.
+        """
+        stand_ins: list[tuple[Any, str, Callable]] = []
         for layer in self.module.modules():
             if hasattr(layer, "log_dict"):
-                stand_ins.append((vars(layer), "log"))
+                stand_ins.append((layer, "log", _nothing))
             elif isinstance(layer, Metric) and layer.is_differentiable is False:
-                stand_ins += [(vars(layer), "forward"), (vars(layer), "update")]
-        originals = [attributes.get(name) for attributes, name in stand_ins]
-        for attributes, name in stand_ins:
-            attributes[name] = _nothing
-        try:
+                stand_ins.append((layer, "distributed_available_fn", bool))
+                for name in ("forward", "update", "compute"):
+                    stand_ins.append((layer, name, _forgiving(getattr(layer, name)) if runs_metrics else _nothing))
+        with patched(stand_ins):
             yield
-        finally:
-            for (attributes, name), original in zip(stand_ins, originals, strict=True):
-                attributes.pop(name) if original is None else attributes.update({name: original})
 
     @contextmanager
     def holding(self, values: Sequence[Tensor]) -> Iterator[None]:
         """Puts these tensors in the trained parameters' places, under every name that a parameter has."""
-        replacements = {id(parameter): value for parameter, value in zip(self.trained, values, strict=True)}
+        replacements = {
+            id(parameter): parameter.detach() for parameter in self.module.parameters() if parameter.requires_grad
+        }
+        replacements |= {id(parameter): value for parameter, value in zip(self.trained, values, strict=True)}
         places = [
             (layer._parameters, name, parameter)
             for layer in self.module.modules()
@@ -92,6 +111,33 @@ class RecordStep:
         finally:
             for parameter, original in zip(trained, originals, strict=True):
                 parameter.data = original
+
+
+@contextmanager
+def patched(replacements: Sequence[tuple[Any, str, Callable]]) -> Iterator[None]:
+    """Gives each object another method of that name, for a while."""
+    originals = [vars(owner).get(name) for owner, name, _ in replacements]
+    for owner, name, replacement in replacements:
+        vars(owner)[name] = replacement
+    try:
+        yield
+    finally:
+        for (owner, name, _), original in zip(replacements, originals, strict=True):
+            if original is None:
+                del vars(owner)[name]
+            else:
+                vars(owner)[name] = original
+
+
+def _forgiving(method: Callable) -> Callable:
+    """Some metrics have no value for a single record."""
+
+    def call(*arguments: Any, **options: Any) -> Any:
+        with suppress(ValueError, RuntimeError), warnings.catch_warnings(action="ignore"):
+            return method(*arguments, **options)
+        return _nothing()
+
+    return call
 
 
 @contextmanager

@@ -7,6 +7,7 @@ the collate function, the transfer hooks or the step do across a batch, one reco
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 VALUES_PER_CHUNK = 2**26
 """The most per-record gradient values that are held at once."""
 STEP_ERRORS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError, ArithmeticError, AttributeError)
+FEWEST_TO_TELL = 8
 
 Route = Literal["layerwise", "vmap", "loop"]
 
@@ -46,6 +48,7 @@ class SampleGradients:
         self._in_rows = records.in_rows and plan.copies == 1
         self.lost = 0
         """Records that add nothing, because the weights gave them a gradient that is not finite, or an error."""
+        self.raised, self._fail_alone = False, 0
 
     def add(self, sums: Sums, clip: float, *, log_loss: bool = False) -> None:
         """`log_loss` lets the layerwise route's pass stand for the module's own."""
@@ -119,8 +122,12 @@ class SampleGradients:
             return [dict.fromkeys(positions)]
         groups: dict[Any, dict[int, Any]] = defaultdict(dict)
         for position in positions:
-            batch = self.alone(position)
-            groups[form_of(batch)][position] = batch
+            try:
+                batch = self.alone(position)
+            except STEP_ERRORS:
+                groups[position][position] = None  # A group of one goes to the loop, which looks into the error.
+            else:
+                groups[form_of(batch)][position] = batch
             if self.records.has_hooks:
                 self.step.guard.undo()
         return list(groups.values())
@@ -130,13 +137,23 @@ class SampleGradients:
             gradients = self.step.gradients(lambda: self.records.batch(positions))
         except UserError:
             raise
-        except STEP_ERRORS:
-            # A server could choose weights that raise an error for one record alone. A true fault raises again here.
-            with self.step.at_random_weights():
-                gradients = [
-                    gradient * torch.nan for gradient in self.step.gradients(lambda: self.records.batch(positions))
-                ]
+        except STEP_ERRORS as error:
+            self._check_excuse(positions, error)
+            gradients = [torch.full_like(parameter, torch.nan) for parameter in self.trained]
         return [(p, gradient[None] * self.plan.scale) for p, gradient in zip(self.trained, gradients, strict=True)]
+
+    def _check_excuse(self, positions: Sequence[int], error: Exception) -> None:
+        """A record's error is no fault of the module if a server's weights caused it, or the lack of a batch."""
+        with self.step.at_random_weights():
+            with suppress(*STEP_ERRORS):
+                self.step.gradients(lambda: self.records.batch(positions))
+                self.raised = True
+                return
+            if not self._fail_alone:
+                self.step.gradients(lambda: self.records.batch(range(len(self.records))))
+        self._fail_alone += 1
+        if self._fail_alone == len(self.records) >= FEWEST_TO_TELL:
+            raise UserError(f"DP-SGD runs training_step on each record alone, and that fails for every one: {error}")
 
     def _add_patients(self, sums: Sums, patients: Tensor, clip: float) -> None:
         """Averages each patient's gradients, and clips that."""
@@ -169,7 +186,8 @@ class SampleGradients:
         """One batch with a row for each record, or None if they differ in form."""
         if self._in_rows:
             return self.records.batch(positions)
-        batches = [self.alone(position) for position in positions]
+        by_position = {position: batch for group in self._by_form(positions) for position, batch in group.items()}
+        batches = [by_position[position] for position in positions]
         tensors = [[leaf for leaf in leaves_of(batch) if isinstance(leaf, Tensor)] for batch in batches]
         shapes = {tuple(tensor.shape for tensor in own) for own in tensors}
         in_rows = len(shapes) == 1 and all(shape[:1] == (1,) for shape in shapes.pop())

@@ -50,6 +50,8 @@ class Planner:
                 not self.attempts_left or self.plan.route == "layerwise" or check.loss_is_a_sum(self.plan, self.key)
             )
             self.attempts_left = 0 if settled else self.attempts_left - 1
+            if not settled and not self.attempts_left:
+                log.warning("%s found no records to check on that the loss has one term a record.", self.key)
         if self.plan.route == "layerwise" and not layerwise.applies_to(step.module):
             return Plan("vmap")
         return self.plan
@@ -109,12 +111,18 @@ class SelfCheck:
             one = None
         two, three = self._gradient([0] * 2), self._gradient([0] * 3)
         averages, sums = _close(two, three, ROUNDING), _close(1.5 * two, three, ROUNDING)
+        if one is not None and not (averages or sums) and _close(one, 2 * two - three, ROUNDING):
+            log.warning(
+                "The loss is a sum over the batch plus a penalty. DP-SGD adds the penalty to every record, so it counts"
+                " as many times as a batch has records; take the batch's mean, and scale the penalty to match."
+            )
         if one is not None and (_close(one, 2 * two - three, MISMATCH) or not (averages or sums)):
             return Plan()
         return Plan(copies=2, scale=0.5 if sums and not averages else 1.0)
 
     def _fastest(self, plan: Plan) -> Plan:
         module, positions = self.step.module, list(range(min(len(self.records), 2)))
+        self._warn_of_unreached(plan)
         exact = [self._gradient([position] * plan.copies) * plan.scale for position in positions]
         if plan.copies == 1 and self.records.patients is None and layerwise.applies_to(module):
             sums: dict[Tensor, Tensor] = {}
@@ -146,21 +154,44 @@ class SelfCheck:
                 f"{key}: class weights in a loss that takes a mean cancel out, because each record's gradient is"
                 ' clipped alone. Write F.cross_entropy(logits, y, weight=w, reduction="none").mean() in its place'
             )
-        if not first.isfinite().all():
-            return False
-        if not _close(first, self._gradient([0] * plan.copies, seed=1), ROUNDING):
+        if first.isfinite().all() and not _close(first, self._gradient([0] * plan.copies, seed=1), ROUNDING):
             log.warning("%s: the loss is random, so it cannot be checked that it has one term a record.", key)
             return True
         chosen = self._alike_records()
         if len(chosen) < 2:
+            self._check_records_count_alone(plan, key)
             return False
         together = self._gradient(chosen)
         apart = torch.stack([self._gradient([position] * len(chosen)) for position in chosen])
-        if not (together.isfinite().all() and apart.isfinite().all() and (together.any() or apart.any())):
+        if together.isfinite().all() and not apart.isfinite().all():
+            raise _undefined_alone(key)
+        if not (together.isfinite().all() and (together.any() or apart.any())):
             return False
         if (together - apart.mean(0)).norm() > tolerance * apart.norm(dim=1).mean():
             self._explain_mismatch(together, apart, chosen[0], key)
         return True
+
+    def _check_records_count_alone(self, plan: Plan, key: str) -> None:
+        """All that can be told from records which pad each other."""
+        some = range(min(len(self.records), COMPARED))
+        together, alone = self._gradient(some), torch.stack([self._gradient([one] * plan.copies) for one in some])
+        if together.isfinite().all() and not alone.isfinite().all():
+            raise _undefined_alone(key)
+        if len(some) > 1 and together.isfinite().all() and alone.norm() < 1e-6 * together.norm():
+            raise _ties_records(key)
+
+    def _warn_of_unreached(self, plan: Plan) -> None:
+        names = {id(parameter): name for name, parameter in self.step.module.named_parameters()}
+        found = self.step.gradients_or_none(lambda: self.records.batch([0] * plan.copies))
+        if unreached := [
+            names[id(p)] for p, gradient in zip(self.step.trained, found, strict=True) if gradient is None
+        ]:
+            log.warning(
+                "%s and %d more parameters got no gradient, but DP-SGD adds noise to all that the optimizer holds."
+                " Freeze them with requires_grad_(False) if they are not to be trained.",
+                unreached[0],
+                len(unreached) - 1,
+            )
 
     def _explain_mismatch(self, together: Tensor, apart: Tensor, position: int, key: str) -> None:
         shares = torch.linalg.pinv((apart @ apart.T).cpu(), hermitian=True) @ (apart @ together).cpu()
@@ -178,11 +209,7 @@ class SelfCheck:
                 f" gradient is clipped alone. Write (weights * losses).mean(), with one loss a record; or {OPT_OUT}"
             )
         else:
-            raise UserError(
-                f"{key}: the loss ties a batch's records together, as contrastive and batch-wide Dice losses, batch"
-                " statistics and mixup do, and DP-SGD needs one term a record. Compute one loss for each record and"
-                f" return losses.mean(); or {OPT_OUT}"
-            )
+            raise _ties_records(key)
 
     def _alike_records(self) -> list[int]:
         """Records that need no padding to share a batch, with labels that differ as far as possible."""
@@ -194,6 +221,21 @@ class SelfCheck:
         labels = max(groups.values(), key=len)
         one_a_label = {label: position for position, label in reversed(labels.items())}
         return list(dict.fromkeys([*one_a_label.values(), *labels]))[:COMPARED]
+
+
+def _ties_records(key: str) -> UserError:
+    return UserError(
+        f"{key}: the loss ties a batch's records together, as contrastive and batch-wide Dice losses, batch"
+        " statistics and mixup do, and DP-SGD needs one term a record. Compute one loss for each record and"
+        f" return losses.mean(); or {OPT_OUT}"
+    )
+
+
+def _undefined_alone(key: str) -> UserError:
+    return UserError(
+        f"{key}: the loss is not finite for some records on their own, although it is for their batch. If it divides by"
+        f" a count, write (losses * mask).sum() / mask.sum().clamp(min=1); or {OPT_OUT}"
+    )
 
 
 def _close(found: Tensor, expected: Tensor, tolerance: float) -> bool:

@@ -8,6 +8,8 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from fl_lightning.errors import UserError
+
 Entries = tuple[tuple[str, tuple[int, ...]], ...]
 EXTRAS_PREFIX = "extras."
 
@@ -84,6 +86,8 @@ class FlatModel:
 
     def __init__(self, module: nn.Module, *, with_buffers: bool = True) -> None:
         self.module = module
+        for name in (name for name, tensor in module.named_parameters() if nn.parameter.is_lazy(tensor)):
+            raise UserError(f"{name} is lazy and has no shape yet; run the module once on an input of zeros first")
         parameters = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
         saved = module.state_dict().keys()
         shared = [

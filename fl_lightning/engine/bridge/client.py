@@ -22,7 +22,7 @@ from fl_lightning.engine.api.views import Server, Turn
 from fl_lightning.engine.bridge.checks import check_trainer
 from fl_lightning.engine.bridge.data import BatchSamples, batching_of, held_out, known_samples, transferred
 from fl_lightning.engine.bridge.poisson_loader import PoissonLoader
-from fl_lightning.engine.bridge.record_loader import RecordLoader
+from fl_lightning.engine.bridge.record_loader import RecordLoader, drawn_for
 from fl_lightning.engine.data.batch_parts import parts_of_data
 from fl_lightning.engine.data.batches import BatchParts, size_of
 from fl_lightning.engine.data.federated import FederatedData
@@ -101,7 +101,8 @@ class TrainerClient:
         dataset = getattr(trainer.train_dataloader, "dataset", None)
         check_claims(self.setup, self.callbacks, getattr(dataset, "decided_by_training", None))
         guarded = self.withholds_buffers or has_claims(self.setup, self.callbacks)
-        self.guard = ModuleGuard(module) if guarded else None
+        steps_are_private = self.callbacks.needs(Capability.GRADIENTS) and not self.writes_back
+        self.guard = ModuleGuard(module, may_unfreeze=steps_are_private) if guarded else None
         self.evaluator.guard = ModuleGuard(spare) if guarded and self.attacked else None
         self._holdings = self.setup.holdings("record") if self.callbacks.needs(Capability.GRADIENTS) else None
         self._loader = trainer.train_dataloader
@@ -135,6 +136,10 @@ class TrainerClient:
         if self._batching(trainer) != self.setup.batchings[0] or not same_holdings:
             raise UserError("the training loader changed its size or sampling, so DP-SGD's accounting no longer holds")
 
+    def rehearse(self, hook: str) -> None:
+        if self.guard is not None and self.callbacks.needs(Capability.GRADIENTS):
+            self.guard.rehearse(hook)
+
     def check_module(self, *, in_round: bool) -> None:
         """Within a round, noise for the whole client is still to cover whatever happens to the trained weights."""
         if self.guard is not None:
@@ -144,7 +149,7 @@ class TrainerClient:
         """Shows DP-SGD the batch's records, and keeps the round's first batches for the attacks."""
         loader = trainer.train_dataloader
         if isinstance(loader, RecordLoader | PoissonLoader):
-            drawn, prepare = loader.drawn.popleft(), partial(transferred, self.module)
+            drawn, prepare = drawn_for(trainer), partial(transferred, self.module)
             turn.batch_is_empty = drawn.empty
             has_hooks = any(map(has_transfer_hooks, (self.module, getattr(trainer, "datamodule", None))))
             turn.batch_records = Records(drawn.samples, prepare, drawn.patients, has_hooks)

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
@@ -14,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from fl_lightning.engine.api.streams import Stream, SystemStream, unseeded_globals
-from fl_lightning.engine.bridge.record_loader import LOOK_AHEAD, Drawn, KeepRecords
+from fl_lightning.engine.bridge.record_loader import Drawn, KeepRecords, RecordedBatches
 from fl_lightning.engine.data.loaders import samples_of
 from fl_lightning.engine.data.samples import DatasetSamples
 from fl_lightning.errors import UserError
@@ -43,8 +42,6 @@ class PoissonLoader:
         self.stream: Callable[[], Stream] = SystemStream
         self.patients: Tensor | None = None
         """Each record's patient, numbered from 0, where whole patients are to be drawn."""
-        self.drawn: deque[Drawn] = deque(maxlen=LOOK_AHEAD)
-        """The records of each batch that was handed out and not yet used."""
 
     @property
     def batch_size(self) -> int:
@@ -55,19 +52,20 @@ class PoissonLoader:
         return math.ceil(len(self.samples) / self.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
+        return RecordedBatches(self._batches())
+
+    def _batches(self) -> Iterator[tuple[Any, Drawn]]:
         stream = self.stream()
         draws = [self._draw(stream) for _ in range(len(self))]
         # Augmentation that followed a known seed would be redrawn for every record by one record's presence.
         secretly = unseeded_globals if isinstance(stream, SystemStream) else nullcontext
         with secretly():
             batches = iter(self._loader_of(draws))
-        self.drawn.clear()
         for positions in draws:
             with secretly():
                 batch, items = next(batches)
             patients = None if self.patients is None else self.patients[positions]
-            self.drawn.append(Drawn(items.samples(self.loader.collate_fn), not len(positions), patients))
-            yield batch
+            yield batch, Drawn(items.samples(self.loader.collate_fn), not len(positions), patients)
 
     def _draw(self, stream: Stream) -> Tensor:
         (rank, count), rate = _world(), self.batch_size / len(self.samples)

@@ -5,7 +5,8 @@ import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from fl_lightning.engine.data.samples import DatasetSamples, detached_item
 from fl_lightning.engine.data.structure import map_leaves
+from fl_lightning.errors import UserError
 
 LOOK_AHEAD = 4
 """Lightning takes at most one batch more than it has trained on."""
@@ -57,12 +59,33 @@ def _own_memory(leaf: Any) -> Any:
     return leaf.clone() if isinstance(leaf, Tensor) else leaf
 
 
+class RecordedBatches:
+    """One pass over a loader. Each pass queues its own batches' records, so a callback may look at the loader too."""
+
+    def __init__(self, source: Iterator[tuple[Any, Drawn]]) -> None:
+        self._source = source
+        self.drawn: deque[Drawn] = deque(maxlen=LOOK_AHEAD)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        batch, drawn = next(self._source)
+        self.drawn.append(drawn)
+        return batch
+
+
+def drawn_for(trainer: Any) -> Drawn:
+    """The records of the batch that the Trainer is about to train on."""
+    return trainer.fit_loop._combined_loader._iterator.iterators[0].drawn.popleft()
+
+
 class RecordLoader:
-    """Yields a DataLoader's own batches, and queues each one's records in `drawn`."""
+    """Yields a DataLoader's own batches, and keeps each one's records."""
 
     def __init__(self, loader: DataLoader) -> None:
         self.wrapped_loader = loader
-        self.drawn: deque[Drawn] = deque(maxlen=LOOK_AHEAD)
+        self._passes = 0
         self._keeping = copy.copy(loader)
         self._keeping.collate_fn, self._keeping._iterator = KeepRecords(loader.collate_fn), None
 
@@ -70,17 +93,21 @@ class RecordLoader:
         return len(self._keeping)
 
     def __iter__(self) -> Iterator[Any]:
-        self.drawn.clear()
-        return map(self._queue, iter(self._keeping))
+        self._passes += 1
+        return RecordedBatches(map(partial(self._unpack, self._passes), iter(self._keeping)))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.wrapped_loader if name == "collate_fn" else self._keeping, name)
 
-    def _queue(self, collated: tuple[Any, _Items]) -> Any:
-        self.drawn.append(Drawn(collated[1].samples(self.wrapped_loader.collate_fn)))
-        return collated[0]
+    def _unpack(self, own_pass: int, collated: tuple[Any, _Items]) -> tuple[Any, Drawn]:
+        if self._keeping.persistent_workers and own_pass != self._passes:
+            raise UserError(
+                "the training loader was started again in the middle of an epoch. With persistent_workers that repeats"
+                " records, which DP-SGD has not counted; look at a loader of your own instead"
+            )
+        return collated[0], Drawn(collated[1].samples(self.wrapped_loader.collate_fn))
 
 
 def show_records(trainer: Any) -> None:

@@ -107,6 +107,7 @@ class TrainerBridge(Settings, EitherCallback):
             elif trainer.global_step:
                 client.setup.ledger.load_state_dict({})
             self._take_up_budgets(client, budgets, resumed=bool(saved))
+        client.rehearse("on_train_start")
         if isinstance(loader := trainer.train_dataloader, PoissonLoader):
             loader.stream = lambda: client.setup.streams.private(
                 f"batches {len(self.history)} {trainer.global_step}", trainer.global_rank
@@ -148,6 +149,8 @@ class TrainerBridge(Settings, EitherCallback):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._new_pass = True
+        if self._client is not None:
+            self._client.rehearse("on_train_epoch_start")
 
     def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         assert self._client is not None
@@ -177,6 +180,8 @@ class TrainerBridge(Settings, EitherCallback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_round(trainer)
+        if self._client is not None:
+            self._client.rehearse("on_train_epoch_end")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_round(trainer)
@@ -187,10 +192,10 @@ class TrainerBridge(Settings, EitherCallback):
         for statement in self.outcome.privacy:
             rank_zero_info(f"Privacy: {statement.sentence}")
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """The module's own last hooks have run, and nothing that they or training left in it may stay."""
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Every `on_fit_end` has run, and nothing that those hooks or training left in the module may stay."""
         hide_records(trainer)
-        if self._client is not None and (guard := self._client.guard) is not None:
+        if stage == "fit" and self._client is not None and (guard := self._client.guard) is not None:
             if not averages_weights(trainer):
                 self._client.check_module(in_round=False)
             guard.accept_modes()

@@ -1,7 +1,8 @@
 """Reads every form that `configure_optimizers` can return, and steps its schedulers."""
 
+import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -21,6 +22,33 @@ def configured_optimizer(module: LightningModule) -> tuple[Optimizer, list[LRSch
     if len(optimizers) != 1:
         raise UserError(f"{name}.configure_optimizers gives {len(optimizers)} optimizers; exactly one is supported")
     return optimizers[0], schedulers
+
+
+class FreshOptimizers:
+    """A module may return one stored optimizer every time, whose momentum would then pass from client to client."""
+
+    def __init__(self) -> None:
+        self._first: Optimizer | None = None
+        self._restore: Callable[[], None] = lambda: None
+
+    def restorer(self, optimizer: Optimizer, schedulers: list[LRSchedulerConfig]) -> Callable[[], None]:
+        """What to call when the turn is over. Only the first turn's optimizer can come back, so only it is copied."""
+        if self._first is None:
+            self._first, self._restore = optimizer, _restorer_of(optimizer, [config.scheduler for config in schedulers])
+        return self._restore if optimizer is self._first else lambda: None
+
+
+def _restorer_of(optimizer: Optimizer, schedulers: list[Any]) -> Callable[[], None]:
+    owners = [optimizer, *schedulers]
+    states = copy.deepcopy([owner.state_dict() for owner in owners])
+    groups = [list(group["params"]) for group in optimizer.param_groups]
+
+    def restore() -> None:
+        optimizer.param_groups[:] = [{"params": list(parameters)} for parameters in groups]
+        for owner, state in zip(owners, copy.deepcopy(states), strict=True):
+            owner.load_state_dict(state)
+
+    return restore
 
 
 def step_schedulers(module: LightningModule, trainer: StandInTrainer, interval: str, count: int) -> None:

@@ -18,7 +18,7 @@ from fl_lightning.engine.data.records import Records
 from fl_lightning.engine.lightning_classes import has_own
 from fl_lightning.engine.local.guard import ModuleGuard
 from fl_lightning.engine.local.injection import Injected
-from fl_lightning.engine.local.optimizers import configured_optimizer, fast_forward, step_schedulers
+from fl_lightning.engine.local.optimizers import FreshOptimizers, configured_optimizer, fast_forward, step_schedulers
 from fl_lightning.engine.local.stand_in import StandInTrainer, call_step, has_transfer_hooks, loss_of, transferred
 from fl_lightning.engine.round.composition import Composition
 
@@ -62,6 +62,7 @@ class SequentialTrainer:
         guard: ModuleGuard | None = None,
     ) -> None:
         self.model, self.module, self.precision, self.guard = model, module, precision, guard
+        self.fresh_optimizers = FreshOptimizers()
         self.own_hooks = {
             hook for hook in (*TRAINING_HOOKS, "configure_gradient_clipping", "backward") if has_own(module, hook)
         }
@@ -104,6 +105,7 @@ class _Fit:
         scales = getattr(owner.precision, "scaler", None) is not None
         self.scaler = torch.amp.GradScaler(self.model.device.type, LOSS_SCALE) if scales else None
         self.prepare = partial(transferred, self.host, device=self.model.device, dtype=self.model.dtype)
+        self.fresh_optimizers = owner.fresh_optimizers
         self.by_record = callbacks.needs(Capability.GRADIENTS)
         self.trainer = StandInTrainer.for_work(
             turn.batching,
@@ -120,6 +122,7 @@ class _Fit:
         with trainer.driving(self.module), torch.enable_grad():
             self.optimizer, trainer.lr_scheduler_configs = configured_optimizer(self.module)
             trainer.optimizers = [self.optimizer]
+            self.turn.cleanup.callback(self.fresh_optimizers.restorer(self.optimizer, trainer.lr_scheduler_configs))
             fast_forward(self.host, trainer)
             self.module.zero_grad()
             try:
@@ -199,6 +202,8 @@ class _Fit:
         for callback in self.callbacks.in_training(hook):
             getattr(callback, hook)(self.trainer, self.module, *arguments)
         if hook in self.own_hooks:
+            if self.by_record and self.turn.guard is not None:
+                self.turn.guard.rehearse(hook)
             getattr(self.host, hook)(*arguments)
 
 

@@ -14,13 +14,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from fl_lightning.engine.lightning_classes import EitherCallback
+
 FRAMEWORKS = frozenset({"builtins", "abc", "typing", "torch", "torchmetrics", "lightning", "pytorch_lightning"})
 """Their classes hold nothing of the user's, and their objects, such as a Trainer or a writer, are not the module's."""
 SERVICES = frozenset(
     {"logging", "threading", "queue", "asyncio", "concurrent", "multiprocessing", "socket", "_io", "tempfile"}
-    | {"wandb", "mlflow", "tensorboardX", "tqdm", "rich"}
+    | {"fl_lightning", "wandb", "mlflow", "tensorboardX", "tqdm", "rich"}
 )
-"""Their objects belong to other threads or to files, and would break if they were put back."""
+"""Their objects, such as a ledger, belong to the run, to other threads or to files, and must not be put back."""
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"_modules", "_parameters", "_buffers"} | {
     *("_trainer", "log", "_current_fx_name", "_metric_attributes", "_param_requires_grad_state", "_fabric"),
     *("_device", "_dtype", "sync_on_compute"),
@@ -28,7 +30,15 @@ BOOKKEEPING = frozenset(vars(nn.Module())) - {"_modules", "_parameters", "_buffe
 """What torch and Lightning keep in a module. They are left as they are."""
 NOT_STATE = (
     *(str, bytes, int, float, complex, type, enum.Enum, type(None)),
-    *(types.FunctionType, types.MethodType, types.ModuleType, Dataset, DataLoader, torch.optim.Optimizer),
+    *(
+        types.FunctionType,
+        types.MethodType,
+        types.ModuleType,
+        Dataset,
+        DataLoader,
+        torch.optim.Optimizer,
+        EitherCallback,
+    ),
 )
 MISSING = object()
 
@@ -45,11 +55,15 @@ class Changes:
     """What an `undo` found."""
 
     names: list[str] = field(default_factory=list)
+    replaced: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    """For each entry that was assigned: the value that it had been given, and the one that it has again."""
     _redo: list[Callable[[], object]] = field(default_factory=list)
 
-    def note(self, name: str, redo: Callable[[], object]) -> None:
+    def note(self, name: str, redo: Callable[[], object], values: tuple[Any, Any] | None = None) -> None:
         self.names.append(name.lstrip("."))
         self._redo.append(redo)
+        if values is not None:
+            self.replaced[self.names[-1]] = values
 
     def redo(self) -> None:
         for step in self._redo:
@@ -95,7 +109,7 @@ class Snapshot:
         for key in [key for key in {**mapping, **saved} if key not in ignored]:
             now, before = (dict.get(source, key, MISSING) for source in (mapping, saved))
             if now is not before:
-                changes.note(f"{name}.{key}", partial(_set_entry, mapping, key, now))
+                changes.note(f"{name}.{key}", partial(_set_entry, mapping, key, now), (now, before))
                 _set_entry(mapping, key, before)
 
     def _walk(self, name: str, value: Any) -> None:
@@ -121,7 +135,9 @@ class Snapshot:
             return
         self._seen |= {id(module._modules), id(module._parameters), id(module._buffers)}
         self._walk_mapping(name, vars(module), BOOKKEEPING)
-        self._walk_mapping(name, module._modules)
+        # A scripted module keeps its submodules in a wrapper, to which nothing can be added.
+        layers = module._modules
+        self._walk_mapping(name, layers if isinstance(layers, dict) else dict(layers.items()))
         for kind in type(module).__mro__:
             if id(kind) not in self._seen and _package_of(kind) not in FRAMEWORKS:
                 self._seen.add(id(kind))

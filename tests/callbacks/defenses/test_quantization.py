@@ -72,7 +72,10 @@ def test_the_error_follows_theorem_2():
     """E|e_t|^2 = p sum_s (1-p)^(t-1-s) E|eps_s|^2 from an exact start, where eps is the quantization error."""
     p, errors, noises = 0.5, [], []
     for seed in range(80):
-        callbacks = DynamicQuantization(bits=10, beta=0.5, zoom_in=1, zoom_out=1), Eavesdropper(strategies=["informed"])
+        callbacks = (
+            DynamicQuantization(bits=10, beta=0.5, zoom_in=1, zoom_out=1),
+            Eavesdropper(strategies=["informed"], rebuild=False),
+        )
         data = digits(2, samples_per_client=4, test_samples=2)
         history = fit(*callbacks, data=data, protocol="flop", clients_per_round=1, rounds=8, seed=seed)[1].history
         if len(tracked := [row for row in history if "eavesdropper/informed/error" in row][:4]) == 4:
