@@ -25,7 +25,7 @@ from fl_lightning import (
     setting,
 )
 
-PIECES_AT_ONCE = 2**18
+PIECES_AT_ONCE = 2**16
 
 
 @dataclass(kw_only=True, eq=False)
@@ -86,20 +86,29 @@ class Shuffle(FederatedCallback):
         layout, rng = messages[0].layout, server.streams.shared(self.key).numpy
         if any(message.layout != layout for message in messages):
             raise UserError(f"{self.key}: the clients' models differ in shape, so their messages cannot be mixed")
-        rows, clients = torch.stack([message.vector() for message in messages]), np.arange(len(messages))
+        # The messages are dealt out in place, a block at a time, since a copy would double the cohort's memory.
+        vectors, clients = [_own_vector(message) for message in messages], np.arange(len(messages))
         widths = {"coordinate": PIECES_AT_ONCE, "model": layout.size}
         layers = _sizes(layout.injected + layout.parameters + layout.buffers)
-        for block in rows.split(widths.get(self.granularity, layers), dim=1):
-            pieces = block.shape[1] if self.granularity == "coordinate" else 1
-            order = torch.from_numpy(rng.permuted(np.tile(clients, (pieces, 1)), axis=1)).T
-            block.copy_(block.gather(0, order.to(block.device).expand_as(block)))
-        for message, row in zip(messages, rows, strict=True):
-            message.set_vector(row)
-            message.sender = None
+        for parts in zip(*(vector.split(widths.get(self.granularity, layers)) for vector in vectors), strict=True):
+            pieces = len(parts[0]) if self.granularity == "coordinate" else 1
+            order = torch.from_numpy(rng.permuted(np.tile(clients, (pieces, 1)), axis=1)).T.to(parts[0].device)
+            for rows in zip(*(part.split(PIECES_AT_ONCE) for part in parts), strict=True):
+                block = torch.stack(rows)
+                for row, dealt in zip(rows, block.gather(0, order.expand_as(block)), strict=True):
+                    row.copy_(dealt)
 
     def findings(self, metrics: Mapping[str, Any]) -> Iterable[Finding]:
         hides = "who sent what from the server, but not the sum" if self.across == "clients" else "the order from a tap"
         yield Finding("Shuffling", f"Hides {hides}. This proves no privacy.")
+
+
+def _own_vector(message: Message) -> Tensor:
+    """Takes a message from its sender, and makes its values and buffers views of one new vector."""
+    vector = torch.cat([message.values, message.buffers])
+    message.set_vector(vector)
+    message.sender = None
+    return vector
 
 
 def _sizes(entries: Entries) -> list[int]:

@@ -82,8 +82,9 @@ class Evaluator:
         processes = processes or Processes()
         batches = torch.arange(len(samples)).split(BATCH_SIZE)
         share = math.ceil(len(batches) / processes.count)
-        mine = self._predictions(weights, samples, batches[processes.rank * share : (processes.rank + 1) * share])
-        gathered = [pair for part in processes.gather(list(mine)) for pair in part]
+        own = batches[processes.rank * share : (processes.rank + 1) * share]
+        mine = [_joined(self._predictions(weights, samples, own), sum(map(len, own)))] if own else []
+        gathered = [pair for part in processes.gather(mine) for pair in part]
         pairs = [pair for pair in gathered if pair is not None]
         if len(pairs) < len(gathered):
             return None
@@ -145,3 +146,20 @@ class Evaluator:
                 layer.training = training
             if self.guard is not None:
                 self.guard.reset()
+
+
+def _joined(pairs: Iterator[tuple[Tensor, Tensor] | None], examples: int) -> tuple[Tensor, Tensor] | None:
+    """The batches' logits and labels as one pair, or None if the last batch has none.
+
+    Small tensors that are kept between large ones that are freed would stop the heap from reusing that space.
+    """
+    whole, filled = None, 0
+    for pair in pairs:
+        if pair is None:
+            whole = None
+            continue
+        logits, labels = pair
+        whole = whole or (logits.new_empty(examples, *logits.shape[1:]), labels.new_empty(examples, *labels.shape[1:]))
+        rows = slice(filled, filled := filled + len(logits))
+        whole[0][rows], whole[1][rows] = pair
+    return whole

@@ -22,7 +22,7 @@ from fl_lightning.engine.api.reporting import Metrics, Outcome, Reporter, RoundR
 from fl_lightning.engine.api.setup import Setup
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.api.views import Server, Turn
-from fl_lightning.engine.checkpoint import load_checkpoint, save_checkpoint
+from fl_lightning.engine.checkpoint import CheckpointWriter, load_checkpoint
 from fl_lightning.engine.data.batch_parts import parts_of_data
 from fl_lightning.engine.data.batches import BatchParts
 from fl_lightning.engine.data.federated import FederatedData
@@ -110,27 +110,30 @@ class Loop:
         for reporter in reporters:
             reporter.on_start(self.outcome())
         rounds, unsaved, finished = self.options.rounds, None, False
+        writer = CheckpointWriter(checkpoint) if checkpoint else None
         try:
-            if checkpoint and not self.history:
-                save_checkpoint(checkpoint, self.state_dict())
+            if writer and not self.history:
+                writer.save(self._state(), self.history)
             for number in range(len(self.history) + 1, rounds + 1):
                 report = self._round(number)
                 self.history.append(report.metrics)
                 for reporter in reporters:
                     reporter.on_round(report)
-                if checkpoint and (number % self.options.checkpoint_every == 0 or number == rounds):
-                    save_checkpoint(checkpoint, self.state_dict())
+                if writer and (number % self.options.checkpoint_every == 0 or number == rounds):
+                    writer.save(self._state(), self.history)
                     unsaved = None
-                elif checkpoint:
+                elif writer:
                     # A stop may come in the middle of the next commit, so the state is copied while it is whole.
-                    unsaved = copy.deepcopy(self.state_dict(), {id(row): row for row in self.history})
+                    unsaved = copy.deepcopy(self._state())
             # A process that failed in the last round must not leave the others reporting success.
             self.processes.gather(None)
             finished = True
         finally:
             self.evaluator.load(self.weights)
-            if checkpoint and unsaved:
-                save_checkpoint(checkpoint, unsaved)
+            if writer and unsaved:
+                writer.save(unsaved, self.history)
+            if writer:
+                writer.close()
             outcome = self.outcome()
             for reporter in reporters:
                 reporter.on_end(outcome, finished)
@@ -198,13 +201,15 @@ class Loop:
         return digest.hexdigest()
 
     def state_dict(self) -> dict[str, Any]:
+        return self._state() | {"history": list(self.history)}
+
+    def _state(self) -> dict[str, Any]:
         return {
             "round": len(self.history),
             "weights": self.model.layout.named(self.weights),
             "aggregator": self.server_optimizer.state_dict(),
             "callbacks": {callback.key: callback.state_dict() for callback in self.callbacks},
             "ledger": self.setup.ledger.state_dict(),
-            "history": list(self.history),
             "client_states": dict(self.clients.states),
             "partition": self._partition,
         }

@@ -1,4 +1,7 @@
 import errno
+import shutil
+from collections import deque
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -105,3 +108,49 @@ def test_numpy_and_torch_scalars_are_stored_as_plain_numbers_and_stored_ones_ope
     state["history"][0]["logs/numpy"] = np.float64(0.25)
     torch.save(state, tmp_path / "c")
     assert type(fit(Logs(), resume=tmp_path / "c")[1].history[0]["logs/numpy"]) is float
+
+
+class Copying(Reporter):
+    """Keeps the files as a kill in round 9 would leave them, and notes the checkpoint's size in each round."""
+
+    def __init__(self):
+        self.sizes = []
+
+    def on_round(self, report):
+        self.sizes.append(Path("run/c").stat().st_size)
+        if report.round == 9:
+            shutil.copytree("run", "killed")
+
+
+def test_a_long_history_is_appended_and_not_rewritten(monkeypatch):
+    monkeypatch.setattr("fl_lightning.engine.checkpoint.SHORT_HISTORY", 2)
+    Path("run").mkdir()
+    whole, expected = fit(rounds=12, checkpoint="run/c", reporters=[copying := Copying()])
+    assert max(copying.sizes[3:]) - min(copying.sizes[3:]) <= 64
+    assert [path.name for path in Path("run").iterdir()] == ["c"]
+    assert torch.load("run/c", weights_only=True)["history"] == expected.history
+
+    shutil.copy("killed/c", "alone")
+    with pytest.raises(UserError, match=r"alone\.history is missing"):
+        fit(rounds=12, resume="alone")
+    with Path("killed/c.history").open("a") as file:
+        file.write('{"round": 9, "half a li')
+    resumed, outcome = fit(rounds=12, resume="killed/c", checkpoint="killed/c")
+    assert torch.equal(weights(resumed), weights(whole))
+    assert timeless(outcome) == timeless(expected)
+
+
+@pytest.mark.parametrize(("kept", "resumes"), [(np.arange(3.0), True), (deque([1]), False)])
+def test_state_that_cannot_be_loaded_is_named_when_it_is_first_saved(kept, resumes, caplog):
+    class Keeps(FederatedCallback):
+        def state_dict(self):
+            return {"kept": kept}
+
+        def load_state_dict(self, state_dict):
+            self.loaded = state_dict["kept"]
+
+    fit(Keeps(), rounds=2, checkpoint="c")
+    assert caplog.text.count("cannot be resumed: a callback's state holds collections.deque") == (not resumes)
+    if resumes:
+        fit(callback := Keeps(), rounds=3, resume="c")
+        assert callback.loaded.tolist() == [0, 1, 2]

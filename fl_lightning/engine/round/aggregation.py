@@ -45,6 +45,8 @@ class Aggregator:
     def add(self, turn: Turn, message: Message) -> None:
         arrival = Arrival(turn.client, message, turn.received if self.setup.protocol == "flop" else None)
         if self.holds_cohort:
+            if self.hidden and not message.weighted:
+                self._weigh(message, turn.client)
             self.held.append(arrival)
         else:
             self._accumulate(arrival)
@@ -58,15 +60,18 @@ class Aggregator:
             self._accumulate(arrival)
         return self._mean_update(self._weighted_means())
 
+    def _weigh(self, message: Message, client: int) -> None:
+        """A cohort in float64 would take twice its size, so only the sum of what rounding leaves out is kept so."""
+        exact = message.vector().to(torch.float64, copy=True).mul_(self.server.share(client))
+        message.set_vector(exact.to(self.server.weights.dtype, copy=True))
+        message.weighted = True
+        self._running((message.layout, "hidden")).add_(exact.sub_(message.vector()))
+
     def _mixed_cohort(self) -> list[Arrival]:
         parts = self.processes.gather(on_cpu(self.held) if self.processes.count > 1 else self.held)
         by_client, device = {arrival.client: arrival for part in parts for arrival in part}, self.setup.device
         arrivals = [by_client[client] for client in self.server.cohort]
         messages = [arrival.message.to(device) for arrival in arrivals]
-        for client, message in zip(self.server.cohort, messages, strict=True):
-            if self.hidden and not message.weighted:
-                message.set_vector(message.vector().double() * self.server.share(client))
-                message.weighted = True
         for callback in self.callbacks.having("on_mix"):
             callback.on_mix(messages, self.server)
         return [
