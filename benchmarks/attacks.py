@@ -1,16 +1,18 @@
 """Measures the attacks on real data, and prints the rows of docs/results.md. Seconds are CPU time on one thread.
 
-python benchmarks/attacks.py --root DATA [--only REGEX] [--seeds N]
+python benchmarks/attacks.py --root DATA [--only REGEX] [--seeds N] [--keep FOLDER]
 """
 
 import argparse
 import functools
+import json
 import logging
 import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,6 +34,7 @@ from fl_lightning import (
     callbacks as c,
 )
 from fl_lightning.datamodules import NamedDataModule
+from fl_lightning.files import write_file
 from fl_lightning.models import Classifier, build_network
 
 VOCABULARY = 5000
@@ -199,16 +202,23 @@ def cases() -> Iterator[Case]:
         yield replace(alarms, name=f"epsilon 1 {data}", callbacks=private, records=100, options=three)
 
 
-def summary(case: Case, outcomes: Sequence[Outcome]) -> str:
+def measure(case: Case, root: str, seed: int) -> dict[str, float]:
+    """One seed's figures: the case's metrics or, without any, which attacks say that it leaks."""
+    start = time.process_time()
+    outcome = run(case, root, seed)
+    verdicts = {result.name: int(result.verdict is Verdict.LEAKS) for result in outcome.attacks}
+    verdicts["refuted"] = int(any(result.refutes_guarantee for result in outcome.attacks))
+    figures = {name.partition("/")[2]: outcome.metrics[name] for name in case.metrics} or verdicts
+    return figures | {"seconds": time.process_time() - start}
+
+
+def summary(case: Case, seeds: Sequence[dict[str, float]]) -> str:
+    columns = {name: [figures[name] for figures in seeds] for name in seeds[0]}
+    heading = f"{case.name} | {len(seeds)} seeds, {statistics.median(columns.pop('seconds')):.1f} s each"
     if not case.metrics:
-        results = [result for outcome in outcomes for result in outcome.attacks]
-        leaks = {result.name: 0 for result in results}
-        for result in results:
-            leaks[result.name] += result.verdict is Verdict.LEAKS
-        return f"says leaks: {leaks}; guarantees refuted: {sum(result.refutes_guarantee for result in results)}"
-    columns = {name: [outcome.metrics[name] for outcome in outcomes] for name in case.metrics}
-    return "; ".join(
-        f"{name.partition('/')[2]} {statistics.mean(values):.3f}"
+        return f"{heading} | says leaks: " + ", ".join(f"{name} {sum(values)}" for name, values in columns.items())
+    return f"{heading} | " + "; ".join(
+        f"{name} {statistics.mean(values):.3f}"
         f" (median {statistics.median(values):.3f}, {min(values):.3f} to {max(values):.3f})"
         for name, values in columns.items()
     )
@@ -219,15 +229,24 @@ def main() -> None:
     parser.add_argument("--root", default="data", help="the folder of the data sets")
     parser.add_argument("--only", default="", help="a regular expression that picks rows by name")
     parser.add_argument("--seeds", type=int, help="instead of each row's own number")
+    parser.add_argument("--keep", type=Path, help="a folder for each run's figures; those in it are not run again")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
+    if arguments.keep:
+        arguments.keep.mkdir(parents=True, exist_ok=True)
+
+    def figures_of(case: Case, seed: int) -> dict[str, float]:
+        if arguments.keep is None:
+            return measure(case, arguments.root, seed)
+        file = arguments.keep / (re.sub(r"\W+", "_", case.name) + f"-{seed}.json")
+        if not file.exists():
+            write_file(file, json.dumps(measure(case, arguments.root, seed)).encode())
+        return json.loads(file.read_text())
+
     for case in cases():
         if re.search(arguments.only, case.name):
-            seeds, start = range(arguments.seeds or case.seeds), time.process_time()
-            outcomes = [run(case, arguments.root, seed) for seed in seeds]
-            seconds = (time.process_time() - start) / len(seeds)
-            print(f"{case.name} | {len(seeds)} seeds, {seconds:.1f} s each | {summary(case, outcomes)}", flush=True)
+            print(summary(case, [figures_of(case, seed) for seed in range(arguments.seeds or case.seeds)]), flush=True)
 
 
 if __name__ == "__main__":

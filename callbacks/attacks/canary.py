@@ -192,8 +192,8 @@ class CanaryAudit(FederatedCallback):
         if claimed is not None and found > claimed:
             reason = f"canaries prove epsilon above {found:.2f}, against {claimed:.3g} claimed"
             commit.ledger.void(self._claim.callback, reason)
-        elif claimed is not None and (reason := self._beats_trade_off(commit.ledger, claimed)):
-            commit.log("refutation", reason)
+        elif claimed is not None and (excess := self._beats_trade_off(commit.ledger, claimed)):
+            commit.log("refutation", excess)
         refuted = claimed is not None and not commit.ledger.claims(self._claim.callback)
         for name, value in (results | {"correct": correct / guesses, "refuted": int(refuted)}).items():
             commit.log(name, value)

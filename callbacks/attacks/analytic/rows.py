@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+NOISY_COPY = 0.97
+"""Two rows with a larger cosine, about the mean input, are taken for the same input."""
 OUT_OF_RANGE = 0.002
 """An input whose values stray outside the public range by more than this share of it, on average, is a mixture."""
 
@@ -58,7 +60,16 @@ def row_ratios(update: Tensor, public: Tensor | None) -> Ratios:
     directions = F.normalize(F.pad(ratios, (0, 1), value=1).float(), dim=1)
     close = torch.cdist(directions, directions, compute_mode="donot_use_mm_for_euclid_dist") < 2e-3
     first, repeated = ~close.tril(-1).any(1), close.sum(1) > 1
-    return Ratios(ratios[first & repeated], ratios[first & ~repeated])
+    return Ratios(ratios[first & repeated], _distinct_first(ratios[first & ~repeated], public))
+
+
+def _distinct_first(ratios: Tensor, public: Tensor | None) -> Tensor:
+    """Noisy copies of one input would use up the attacker's guesses."""
+    if public is None:
+        return ratios
+    directions = F.normalize(ratios - public.mean(0), dim=1)
+    is_copy = (directions @ directions.T > NOISY_COPY).tril(-1).any(1)
+    return ratios[is_copy.long().argsort(stable=True)]
 
 
 def _by_plausibility(ratios: Tensor, public: Tensor | None) -> Tensor:

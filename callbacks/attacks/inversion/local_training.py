@@ -67,7 +67,8 @@ class LocalTraining:
         return Traces(gradients, self._by_image(seen[self.feature_layer]) if self.feature_layer else None, statistics)
 
     def _gradients(self, inputs: Tensor) -> dict[str, Tensor]:
-        module, names, weights = self.model.module, list(self.model.trained), list(self.model.trained.values())
+        module, names = self.model.module, list(self.model.trained)
+        weights: list[Tensor] = list(self.model.trained.values())
         forward = AsForward(module, module.__call__ if self.gives_logits else partial(logits_of, module))
         velocity: list[Any] = []
         total: list[Any] = []

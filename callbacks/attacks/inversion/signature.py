@@ -7,6 +7,7 @@ mean of the layers' cosines.
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -46,8 +47,8 @@ class Signature:
         self.mean_feature = None
         if feature_layer is not None and observed.features is not None:
             self.mean_feature = model.layer_inputs(feature_layer, public).mean(0).to(observed.features)
-        norms = {name: model.module.get_submodule(name) for name in observed.statistics}
-        self.usual = {name: (norm.running_mean.clone(), norm.running_var + 1e-5) for name, norm in norms.items()}  # type: ignore[operator]
+        norms: dict[str, Any] = {name: model.module.get_submodule(name) for name in observed.statistics}
+        self.usual = {name: (norm.running_mean.clone(), norm.running_var + 1e-5) for name, norm in norms.items()}
 
     def __call__(self, traces: Traces) -> Tensor:
         parts = []
@@ -56,7 +57,7 @@ class Signature:
             parts.append(_weighted(rows if whitening is None else rows @ whitening, self.weights[name]))
         if rest := [part.flatten() for name, part in traces.gradients.items() if name not in self.whitening]:
             parts.append(_weighted(torch.cat(rest), REST_WEIGHT * self.total))
-        if traces.features is not None:
+        if traces.features is not None and self.mean_feature is not None:
             parts.append(_weighted(F.normalize(traces.features - self.mean_feature, dim=1), self.total / 2))
         if traces.statistics:
             parts.append(_weighted(self._deviations(traces.statistics), STATISTICS_WEIGHT * self.total))
@@ -85,9 +86,9 @@ def _whitening(call: LayerCall, gradient: Tensor) -> tuple[Tensor | None, float]
         return None, 0.3
     if isinstance(layer, nn.Conv2d):
         images = call.inputs[: max(MOST_PATCHES // call.inputs[0, 0].numel(), 1)]
-        padding = [side // 2 for side in layer.kernel_size] if layer.padding == "same" else layer.padding
-        padding = 0 if padding == "valid" else padding
-        inputs = F.unfold(images, layer.kernel_size, layer.dilation, padding).mT.flatten(0, 1)  # type: ignore[arg-type]
+        margins = tuple(side // 2 * (layer.padding == "same") for side in layer.kernel_size)
+        padding = margins if isinstance(layer.padding, str) else layer.padding
+        inputs = F.unfold(images, layer.kernel_size, layer.dilation, padding).mT.flatten(0, 1)
     else:
         inputs = call.inputs.reshape(-1, layer.in_features)
     variances, axes = torch.linalg.eigh((inputs.T @ inputs / len(inputs)).cpu().double())

@@ -41,7 +41,7 @@ def log_views(scoring: Scoring, ledger: Ledger, attack: str, views: Sequence[Vie
     }
     for view in views:
         by_score = {name: rate_attack(*pair, level=1 - 0.05 / tries) for name, pair in view.scores.items()}
-        chance = chance_auc(*map(len, view.blind), SIGNIFICANCE / tries)
+        chance = chance_auc(len(view.blind[0]), len(view.blind[1]), SIGNIFICANCE / tries)
         blind = rate_attack(*view.blind)["auc"]
         unlike = abs(blind - 0.5) > chance - 0.5
         floor = max(chance, blind, 1 - blind)

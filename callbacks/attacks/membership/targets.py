@@ -57,8 +57,9 @@ class Targets:
             sets = data.clients[client], pool
             members, others = (_units(given, 4 * share, stream, trained is not None, multilabel) for given in sets)
             pairs = _paired(members, others)[:share]
+            kept = [member for _, member, _ in pairs], [other for _, _, other in pairs]
             for side, samples in enumerate(sets):
-                positions = [position for pair in pairs for position in pair[1 + side]]
+                positions = [position for unit in kept[side] for position in unit]
                 sides[side].append((client, samples.subset(torch.tensor(positions, dtype=torch.long))))
             sizes += [len(pair[1]) for pair in pairs]
             pair_clients += [client] * len(pairs)

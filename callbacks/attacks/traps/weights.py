@@ -198,7 +198,12 @@ class TrapBuilder:
 
     @cached_property
     def _directions(self) -> Tensor:
-        return self.stream.normal_like(self.model.trained[self.layers.dense[0].weight].detach().cpu().double())
+        directions = self.stream.normal_like(self.model.trained[self.layers.dense[0].weight].detach().cpu().double())
+        if inputs_of(self.public.raw().head(1).whole()).ndim > 2:
+            return directions
+        # Otherwise a table's few columns with the largest units would decide which row every unit fires for.
+        spreads = self.features.std(0)
+        return directions / spreads.where(spreads > 0, math.inf)
 
     @cached_property
     def _following(self) -> str | None:
