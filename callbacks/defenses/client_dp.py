@@ -1,12 +1,20 @@
 """Client-level differential privacy (McMahan et al. 2018)."""
 
-from dataclasses import dataclass
-from typing import Literal
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from fl_lightning import Claim, Commit, Gaussian, MeanUpdate, Message, Server, Setup, Turn, setting
+import torch
+
+from fl_lightning import Capability, Claim, Commit, Gaussian, MeanUpdate, Message, Server, Setup, Turn, setting
 from fl_lightning.callbacks.defenses import guarantees, update_clipping
+from fl_lightning.callbacks.defenses.adaptive_clip import AdaptiveClip
 from fl_lightning.callbacks.defenses.gaussian import GaussianDefense
 from fl_lightning.callbacks.defenses.guarantees import refuse_batch_norm, warn_of_large_delta
+from fl_lightning.callbacks.defenses.shared_noise import SharedNoise
+
+VOTE = "clip_vote"
 
 
 @dataclass(kw_only=True, eq=False)
@@ -15,16 +23,22 @@ class ClientDP(GaussianDefense):
 
     With `noise_at="server"` the noise goes on the sum, once. That is cheap, and protects only from those who see the
     global model: the server and a tap on a link see updates without noise. With `noise_at="client"` each update is
-    noised before it leaves, which holds against the server and costs far more accuracy. Clients count equally.
+    noised before it leaves, which holds against the server and costs far more accuracy. With `noise_at="shared"` each
+    client adds a share under `SecureAggregation`: as cheap as the server's noise, and it holds against a server that
+    follows the protocol. Clients count equally.
 
     Example:
         Federation(clients=100, callbacks=[ClientDP(clip=0.5, target_epsilon=5)])
     """
 
     key = "client_dp"
-    contract = update_clipping.CONTRACT
+    # The vote on the clip, its only extra tensor, follows from the trained weights.
+    contract = replace(update_clipping.CONTRACT, keeps={*update_clipping.CONTRACT.keeps, Capability.POST_PROCESSING})
 
-    noise_at: Literal["server", "client"] = setting("server", "Who adds the noise")
+    noise_at: Literal["server", "client", "shared"] = setting("server", "Who adds the noise")
+    clip_quantile: float | None = setting(
+        None, "Move the clip, from clip, until this share of the updates is within it; null: fixed", above=0, below=1
+    )
 
     def on_federation_start(self, setup: Setup) -> None:
         refuse_batch_norm(setup.architecture, self.key)
@@ -32,6 +46,7 @@ class ClientDP(GaussianDefense):
         warn_of_large_delta(self.delta, cohorts.clients, "client", self.key)
         guarantees.warn_of_shared_records(setup, self.key)
         self._central = central if self.noise_at == "server" else None
+        self._shared = SharedNoise.of(self, setup, self.honest_clients) if self.noise_at == "shared" else None
 
         def plans(rounds: int) -> list[tuple[Gaussian, ...]]:
             # The server knows the cohort, so sampling hides nothing from it.
@@ -42,32 +57,81 @@ class ClientDP(GaussianDefense):
 
         if self._central:
             self._open(setup, central.claim("client-level DP at the server", self.delta), central.obstacle, plans)
+        elif self._shared:
+            claim = self._shared.weaken(self._local_claim("client-level DP with shared noise"))
+            self._open(setup, claim, self._shared.obstacle, plans)
         else:
-            mechanism = "client-level DP at each client"
-            claim = Claim(
-                mechanism=mechanism, unit="client", neighbouring="zero out", against="server", delta=self.delta
-            )
-            self._open(setup, claim, None, plans)
+            self._open(setup, self._local_claim("client-level DP at each client"), None, plans)
+        self._adaptive = self._adaptive_clip(cohorts.expected_senders)
+
+    def _local_claim(self, mechanism: str) -> Claim:
+        return Claim(mechanism=mechanism, unit="client", neighbouring="zero out", against="server", delta=self.delta)
+
+    def _adaptive_clip(self, senders: float) -> AdaptiveClip | None:
+        if self.clip_quantile is None:
+            return None
+        noise_in_sum = self.sigma if self._central else self.sigma * self._share * math.sqrt(senders)
+        weight = AdaptiveClip.weight_for(noise_in_sum, senders)
+        return AdaptiveClip(clip=self.clip, quantile=self.clip_quantile, vote_weight=weight)
+
+    @property
+    def _share(self) -> float:
+        return self._shared.share if self._shared else 1.0
+
+    @property
+    def _bound(self) -> float:
+        """The largest norm of a whole message."""
+        return self._adaptive.bound if self._adaptive else self.clip
+
+    def _goes_ahead(self, senders: Sequence[int]) -> bool:
+        return self._shared is None or self._shared.goes_ahead(senders)
+
+    def announce(self) -> Mapping[str, float]:
+        return {"update_clip": self._adaptive.clip} if self._adaptive else {}
+
+    def extra_shapes(self) -> Mapping[str, Sequence[int]]:
+        return {} if self.clip_quantile is None else {VOTE: (1,)}
 
     def on_upload(self, message: Message, turn: Turn) -> None:
-        message.values = update_clipping.clipped(message.values, self.clip)
-        if not self._central:
-            noise = turn.streams.private("client_dp", turn.client).normal_like(message.values)
-            message.values = message.values + self.sigma * self.clip * noise
-            guarantees.hide_trained_model(turn, message.vector())
+        if self._adaptive:
+            message.values, vote = self._adaptive.clip_and_vote(message.values)
+            message.extras[VOTE].fill_(vote)
+        else:
+            message.values = update_clipping.clipped(message.values, self.clip)
+        if self._central:
+            return
+        noise = turn.streams.private("client_dp", turn.client).normal_like(message.values)
+        message.values = message.values + self.sigma * self._bound * self._share * noise
+        if not self._goes_ahead(turn.cohort):
+            message.values = torch.zeros_like(message.values)
+        guarantees.hide_trained_model(turn, message.vector())
 
     def on_receive(self, update: Message, server: Server) -> None:
         if self._central and self._central.clips_again:
-            update.values = update_clipping.clipped(update.values, self.clip)
+            update.values = update_clipping.clipped(update.values, self._bound)
 
-    def on_release(self, total: MeanUpdate, server: Server) -> None:
+    def on_release(self, total: MeanUpdate, server: Server) -> float | None:
         if self._central:
-            self._central.release(total, server, self.sigma * self.clip)
+            self._central.release(total, server, self.sigma * self._bound)
+        has_votes = self._central or (total.clients and self._goes_ahead(server.cohort))
+        return float(total.extras[VOTE]) if self._adaptive and has_votes else None
 
     def on_commit(self, commit: Commit) -> None:
         if self._central:
             self._central.spend(commit, self.sigma)
-        else:
+        elif self._goes_ahead(commit.cohort):
             for client in commit.cohort:
                 commit.ledger.spend(self.key, Gaussian(self.sigma), client)
+        if self._adaptive and commit.notes.released is not None:
+            self._adaptive.follow(commit.notes.released)
         self._log(commit)
+        commit.log("clip", self._adaptive.clip if self._adaptive else self.clip)
+
+    def state_dict(self) -> dict[str, Any]:
+        adaptive = getattr(self, "_adaptive", None)
+        return super().state_dict() | ({"clip": adaptive.clip} if adaptive else {})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if (adaptive := getattr(self, "_adaptive", None)) is not None:
+            adaptive.clip = state_dict.get("clip", self.clip)

@@ -28,12 +28,19 @@ class GaussianDefense(FederatedCallback):
     target_epsilon: float | None = setting(None, "Calibrate the noise to this epsilon over all rounds", above=0)
     delta: float = setting(1e-5, "The chance that the guarantee fails", above=0, below=1)
     accountant: Accountant = setting("tight", "tight gives the true epsilon; rdp a looser bound on it")
+    honest_clients: int | None = setting(
+        None,
+        "For shared noise, the clients of a round that must add their share; null: all that 99% of rounds have",
+        at_least=1,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if (self.noise_multiplier is None) == (self.target_epsilon is None):
             given = "neither is set" if self.target_epsilon is None else "both are set; make one of them null"
             raise SettingError(f"noise_multiplier and target_epsilon: give exactly one ({given})")
+        if self.honest_clients is not None and vars(self).get("noise_at") != "shared":
+            raise SettingError("honest_clients is only for noise_at=shared")
         self.sigma = self.noise_multiplier or 0.0
         self._planned: int | None = None
         self._ledger = Ledger()

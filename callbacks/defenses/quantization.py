@@ -20,6 +20,7 @@ from fl_lightning import (
     Turn,
     setting,
 )
+from fl_lightning.callbacks.defenses.keyed_pad import KEY_BYTES, KeyedPad
 
 SMALLEST_RANGE = 1e-30
 """Updates of zero never saturate, and would zoom in until the step underflows."""
@@ -51,6 +52,9 @@ class DynamicQuantization(FederatedCallback):
     eavesdropper who does not decode. It gives no epsilon, does not stop one who calibrates the range, and hides
     nothing from the server. Buffers travel unquantized. With both zooms at 1 it is the paper's static baseline.
 
+    With `keyed` the server sends each client a fresh key, and the client adds a pad made from it to its whole message.
+    That is encryption, as TLS gives it: it stops an eavesdropper who cannot see the downlink, and no server.
+
     Example:
         Trainer(callbacks=[DynamicQuantization(bits=8)])
     """
@@ -61,19 +65,22 @@ class DynamicQuantization(FederatedCallback):
     beta: float = setting(1.0, "The first range is [-beta, beta]", above=0)
     zoom_out: float = setting(1.1, "Factor on beta after a round in which a value fell outside", at_least=1)
     zoom_in: float = setting(0.9, "Factor on beta after any other round", above=0, at_most=1)
+    keyed: bool = setting(False, "Encrypt each message with a fresh key from the downlink")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.range = self.beta
+        self.range, self._rounds_done = self.beta, 0
 
     @property
     def contract(self) -> Contract:
         static = {Capability.ISOLATED_UPDATES} if self.zoom_out == self.zoom_in == 1 else set()
         codes = {Capability.REAL_VALUES}
-        return Contract(Stage.QUANTIZE, needs=codes, removes=codes, keeps={Capability.LINEAR_SUM, *static})
+        needs = {*codes, Capability.INDIVIDUAL_UPDATES} if self.keyed else codes
+        return Contract(Stage.QUANTIZE, needs=needs, removes=codes, keeps={Capability.LINEAR_SUM, *static})
 
     def on_federation_start(self, setup: Setup) -> None:
-        self.range = self.beta
+        self.range, self._rounds_done = self.beta, 0
+        self._streams, self._dtype = setup.streams, setup.initial.dtype
         self._summed_as_codes = bool(setup.removers(Capability.INDIVIDUAL_UPDATES))
 
     def announce(self) -> Mapping[str, float]:
@@ -89,11 +96,26 @@ class DynamicQuantization(FederatedCallback):
             message.values = (codes.long() + 1) * (values != 0)
         error = _decoded(message, self.range, self.bits).sub_(values)
         turn.record(self).update(saturated=message.flags["saturated"], error=float(error @ error))
+        if self.keyed:
+            pad = self._pad(message)
+            # The key came with the broadcast, and counts in its bytes.
+            turn.delivery.extras[f"{self.key}.key"] = torch.tensor(list(pad.key), dtype=torch.uint8)
+            message.buffers = message.buffers.to(self._dtype)
+            pad.add_to(message)
+
+    def _pad(self, message: Message) -> KeyedPad:
+        stream = self._streams.shared(f"{self.key} key {self._rounds_done}", message.sender)
+        return KeyedPad(stream.numpy.bytes(KEY_BYTES), self.bits)
 
     def on_decode(self, message: Message, server: Server) -> None:
         self.on_overheard(message, informed=True)
 
     def on_overheard(self, message: Message, informed: bool) -> None:
+        if self.keyed and informed:
+            self._pad(message).take_from(message, self._dtype)
+        elif self.keyed:
+            # Read as floats, random bits are often not numbers.
+            message.buffers = message.buffers / torch.iinfo(message.buffers.dtype).max
         message.values = _decoded(message, self.range if informed else self.beta, self.bits)
         message.code_bits = None
 
@@ -103,15 +125,18 @@ class DynamicQuantization(FederatedCallback):
             commit.log("saturated", saturated)
             commit.log("error", sum(record["error"] for record in records) / len(records))
             self.range = max(self.range * (self.zoom_out if saturated else self.zoom_in), SMALLEST_RANGE)
+        self._rounds_done = commit.round
         commit.log("beta", self.range)
 
     def findings(self, metrics: Mapping[str, Any]) -> Iterable[Finding]:
         if "beta" in metrics:
-            text = f"{self.bits} bits a value; the range ended at ±{metrics['beta']:.3g}. This proves no privacy."
-            yield Finding("Quantization", text)
+            text = f"{self.bits} bits a value; the range ended at ±{metrics['beta']:.3g}."
+            if self.keyed:
+                text += " It is encrypted, but the server and a tap on the downlink (informed) have the key."
+            yield Finding("Quantization", f"{text} This proves no privacy.")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"range": self.range}
+        return {"range": self.range, "rounds_done": self._rounds_done}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.range = state_dict["range"]
+        self.range, self._rounds_done = state_dict["range"], state_dict.get("rounds_done", 0)

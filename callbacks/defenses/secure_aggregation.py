@@ -30,7 +30,7 @@ class SecureAggregation(FederatedCallback):
     contract = Contract(
         Stage.MASK,
         needs={Capability.SEVERAL_CLIENTS},
-        removes={Capability.INDIVIDUAL_UPDATES, Capability.REAL_VALUES},
+        removes={Capability.INDIVIDUAL_UPDATES, Capability.UNMASKED_MESSAGES, Capability.REAL_VALUES},
         keeps={Capability.LINEAR_SUM, Capability.EXACT_UPDATES},
     )
 

@@ -2,5 +2,6 @@
 
 from fl_lightning.models.classifier import Classifier
 from fl_lightning.models.networks import NETWORKS, build_network
+from fl_lightning.models.projection import Projection
 
-__all__ = ["NETWORKS", "Classifier", "build_network"]
+__all__ = ["NETWORKS", "Classifier", "Projection", "build_network"]

@@ -10,7 +10,11 @@ from fl_lightning.errors import UserError, unknown
 from fl_lightning.models.backbones import HUBS, Backbone, load_backbone
 from fl_lightning.models.classifier import Classifier
 from fl_lightning.models.networks import NETWORKS, build_network, zero_head
-from fl_lightning.models.scattering import Scattering
+from fl_lightning.models.projection import ProjectedBackbone, Projection
+from fl_lightning.models.scattering import DEFAULT_GRID, Scattering
+
+SHAPE_KEYS = ("norm", "frozen", "input_size", "grid", "project")
+"""The settings of a config's `model` that `build_classifier` takes."""
 
 
 def check_model_name(name: str) -> None:
@@ -19,7 +23,15 @@ def check_model_name(name: str) -> None:
 
 
 def build_classifier(
-    name: str, task: Task, *, norm: str | None = None, frozen: bool = True, input_size: int | None = None, **recipe: Any
+    name: str,
+    task: Task,
+    *,
+    norm: str | None = None,
+    frozen: bool = True,
+    input_size: int | None = None,
+    grid: int = DEFAULT_GRID,
+    project: int | None = None,
+    **recipe: Any,
 ) -> Classifier:
     """A network, or a linear head on fixed or pretrained features.
 
@@ -29,14 +41,20 @@ def build_classifier(
         norm: A network's normalization layers.
         frozen: Whether a pretrained backbone keeps its weights.
         input_size: The side that a backbone sees.
+        grid: The side that scattering pools each channel to.
+        project: The directions that frozen features are projected on; the projection is still to be fitted.
         **recipe: `Classifier`'s optimizer settings.
     """
     recipe |= {"class_weights": task.class_weights}
+    if project is not None and (name in NETWORKS or not frozen):
+        raise UserError("model.project is for frozen features: use model.name=scattering, or a backbone that is frozen")
     if name in NETWORKS:
         return Classifier(build_network(name, task.input_shape, task.classes, norm), **recipe)
     if len(task.input_shape) != 3:
         raise UserError(f"model {name} takes images, but an example has the shape {task.input_shape}")
-    backbone = Scattering(input_size) if name == "scattering" else load_backbone(name, input_size).eval()
+    backbone = Scattering(input_size, grid) if name == "scattering" else load_backbone(name, input_size).eval()
+    if project is not None:
+        backbone = ProjectedBackbone(backbone.freeze(), Projection(_feature_count(backbone, task), project))
     head = zero_head(_feature_count(backbone, task), task.classes)
     return Classifier(nn.Sequential(head), backbone=(backbone.freeze() if frozen else backbone).train(), **recipe)
 

@@ -15,6 +15,7 @@ MARGIN = 4
 """Mirrored pixels on each side, which keep the circular convolutions from wrapping round."""
 CHANNELS = 1 + 2 * ANGLES + ANGLES**2
 DEFAULT_SIZE = 32
+DEFAULT_GRID = 4
 
 
 class Scattering(Backbone):
@@ -31,7 +32,7 @@ class Scattering(Backbone):
     coarse: Tensor
     low_pass: Tensor
 
-    def __init__(self, size: int | None = None, grid: int = 4) -> None:
+    def __init__(self, size: int | None = None, grid: int = DEFAULT_GRID) -> None:
         size = math.ceil((size or DEFAULT_SIZE) / STRIDE) * STRIDE
         super().__init__(nn.Identity(), size=size, mean=[0.0], std=[1.0])
         self.grid = min(grid, size // STRIDE)

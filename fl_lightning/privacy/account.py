@@ -163,6 +163,8 @@ class Account:
                     f"{key}: the budget so far has the {name} '{before}', and cannot go on as '{now}'. Keep the"
                     " callback's settings, or train a new model with a new callback"
                 )
+        if earlier.honest_clients is not None:
+            self.claim = replace(self.claim, honest_clients=max(earlier.honest_clients, self.claim.honest_clients or 0))
         # What hides a unit's absence from a Poisson sample also hides its being blanked out.
         if earlier.neighbouring != self.claim.neighbouring:
             self.claim = replace(self.claim, neighbouring="zero out")

@@ -12,6 +12,11 @@ from fl_lightning.privacy.profile import Profile, TabulatedProfile
 
 FALSE_ALARMS = 0.01
 LARGEST_USEFUL_EPSILON = 10
+ADVERSARIES = {
+    "server": "the server and anyone else",
+    "curious server": "a server that follows the protocol, and any outsider",
+    "global model": "those who see only the global model",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,17 +27,20 @@ class Claim:
         mechanism: Its name, as the statement's sentence gives it.
         unit: What is protected: one record, all the records of one patient, or one client's whole data set.
         neighbouring: The change to that unit which the guarantee hides.
-        against: `server` covers the wire and the global model too. `global model` trusts the server and the links.
+        against: `server` covers the wire and the global model too. `curious server` does so as long as the server
+            follows the protocol. `global model` trusts the server and the links.
         delta: The chance that the guarantee fails.
         units: How many units there are. None: the clients, or their records.
+        honest_clients: How many of each round's clients must add their share of the noise, and keep it secret.
     """
 
     mechanism: str
     unit: Literal["record", "patient", "client"]
     neighbouring: Literal["add or remove", "zero out", "replace"]
-    against: Literal["server", "global model"]
+    against: Literal["server", "curious server", "global model"]
     delta: float
     units: int | None = None
+    honest_clients: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +97,7 @@ class Statement(Claim):
             "patient": "all the records of any one patient",
             "client": "any one client's whole data set",
         }[self.unit]
-        who = "the server and anyone else" if self.against == "server" else "those who see only the global model"
+        who = ADVERSARIES[self.against]
         opening = f"Epsilon {self.epsilon:.4g} (delta {self.delta:g}) by {self.mechanism}, for {whom}, against {who}:"
         return " ".join([opening, self._meaning(self.epsilon), *self._caveats()])
 
@@ -122,7 +130,12 @@ class Statement(Claim):
         return f"{odds}. {risk}"
 
     def _caveats(self) -> list[str]:
-        caveats = [] if self.against == "server" else ["It promises nothing against the server or a tap on a link."]
+        caveats = ["It promises nothing against the server or a tap on a link."] * (self.against == "global model")
+        if self.honest_clients is not None:
+            caveats.append(
+                f"In each round at least {self.honest_clients} clients must add their share of the noise and keep it"
+                " secret. It promises nothing against a server that invents clients or sends them different models."
+            )
         if not self.proven:
             caveats.append(
                 f"It proves nothing: that delta lets one of the {self.units} {self.unit}s be exposed outright."

@@ -22,7 +22,7 @@ def covering(ledger: Ledger, *, at_server: bool, patients: bool = False) -> list
         statement
         for statement in ledger.statements()
         if statement.epsilon is not None
-        and (statement.against == "server" or not at_server)
+        and (statement.against != "global model" or not at_server)
         and not (patients and statement.unit == "record")
     ]
 

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -29,7 +29,7 @@ from fl_lightning import (
     turn_of,
     unseeded_globals,
 )
-from fl_lightning.callbacks.defenses.dp_sgd import layerwise, refusals
+from fl_lightning.callbacks.defenses.dp_sgd import layerwise, refusals, shared_step
 from fl_lightning.callbacks.defenses.dp_sgd.clipping import Sums, add_clipped, add_to
 from fl_lightning.callbacks.defenses.dp_sgd.gradient_window import GradientWindow
 from fl_lightning.callbacks.defenses.dp_sgd.record_step import RecordStep, optimized_parameters
@@ -38,6 +38,7 @@ from fl_lightning.callbacks.defenses.dp_sgd.self_check import Planner
 from fl_lightning.callbacks.defenses.dp_sgd.spending import Spending
 from fl_lightning.callbacks.defenses.gaussian import GaussianDefense
 from fl_lightning.callbacks.defenses.guarantees import warn_of_large_delta
+from fl_lightning.callbacks.defenses.shared_noise import SharedNoise
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +58,7 @@ class _Step:
     by_others: Sums = field(default_factory=dict)
     """What other hooks have added to the gradients of this step's earlier batches."""
     plan: Plan = field(default_factory=Plan)
+    linear: shared_step.LinearStep | None = None
 
 
 @dataclass(kw_only=True, eq=False)
@@ -64,7 +66,9 @@ class DPSGD(GaussianDefense):
     """Clips and noises every gradient step, so that no single training record can be told from what a client sends.
 
     Runs during local training. Its epsilon is for one record, or one patient, against the server and everyone else. It
-    does not hide what a client's records have in common, such as a site's scanner or its mix of diagnoses.
+    does not hide what a client's records have in common, such as a site's scanner or its mix of diagnoses. With
+    `noise_at="shared"` each client adds only a share of the noise under `SecureAggregation`, and takes one SGD step a
+    round. That costs what central training would, and holds against a server that follows the protocol.
 
     `Federation` draws Poisson batches for it. Under a stock Trainer, wrap the loader in `DPSGD.poisson`; an ordinary
     loader trains too, and gets the larger epsilon that holds without sampling.
@@ -79,12 +83,17 @@ class DPSGD(GaussianDefense):
 
     clipping: Literal["sample", "batch"] = setting("sample", "Clip each example's gradient, or the batch's mean")
     unit: Literal["record", "patient"] = setting("record", "Protect each record, or all of a patient's together")
+    noise_at: Literal["client", "shared"] = setting(
+        "client", "Each client adds all the noise, or a share under secure aggregation with one step a round"
+    )
     check_gradients: bool = setting(True, "Refuse a loss that is not made of one term a record")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.unit == "patient" and self.clipping == "batch":
             raise SettingError("unit=patient clips each patient's gradient, so it needs clipping=sample")
+        if self.noise_at == "shared" and self.clipping == "batch":
+            raise SettingError("noise_at=shared needs clipping=sample")
 
     @staticmethod
     def poisson(loader: DataLoader) -> PoissonLoader:
@@ -104,7 +113,14 @@ class DPSGD(GaussianDefense):
 
     def on_federation_start(self, setup: Setup) -> None:
         refusals.check_module(setup, self.key)
-        spending = self._spending = Spending.of(setup, unit=self.unit, clips_batches=self.clipping == "batch")
+        self._shared, factors = None, None
+        if self.noise_at == "shared":
+            self._shared = SharedNoise.of(self, setup, self.honest_clients, Capability.PLAIN_INCREMENTS)
+            shared_step.check_one_step(setup, self.key)
+            factors = shared_step.noise_factors(setup.batchings)
+        spending = self._spending = Spending.of(
+            setup, unit=self.unit, clips_batches=self.clipping == "batch", noise_factors=factors
+        )
         self._planner, self._warned_of_loss = Planner(self.key, checks_loss=self.check_gradients), False
         self._stored_holdings: str | None = None
         warn_of_large_delta(self.delta, spending.protected.units, self.unit, self.key)
@@ -117,7 +133,11 @@ class DPSGD(GaussianDefense):
             delta=self.delta,
             units=spending.protected.units,
         )
-        self._open(setup, claim, refusals.obstacle(setup), spending.plans, patient_records=spending.patient_records)
+        obstacle = refusals.obstacle(setup)
+        if self._shared:
+            claim = replace(self._shared.weaken(claim), mechanism="DP-SGD with shared noise")
+            obstacle = obstacle or self._shared.obstacle
+        self._open(setup, claim, obstacle, spending.plans, patient_records=spending.patient_records)
 
     def on_resume(self, setup: Setup) -> None:
         super().on_resume(setup)
@@ -177,6 +197,8 @@ class DPSGD(GaussianDefense):
         if (step := turn_of(trainer).scratch.get(self.key)) is not None and step.window.is_open:
             step.by_others = {p: p.grad.clone() for p in pl_module.parameters() if p.grad is not None}
             step.window.close()
+        if step is not None and step.linear is not None:
+            step.linear.check()
         refusals.check_schedulers(trainer, self.key)
 
     def _step(self, trainer: Any, pl_module: LightningModule) -> _Step:
@@ -221,7 +243,9 @@ class DPSGD(GaussianDefense):
         clipped = self._clipped_sum if self.clipping == "sample" else self._clipped_mean
         gradient = clipped(trained, step, turn, trainer.world_size)
         noise = turn.streams.private(f"dp_sgd {record['steps']}", turn.client).normal_like(gradient)
-        gradient += noise.mul_(self.sigma * self.clip)
+        gradient += noise.mul_(self.sigma * self.clip * self._noise_share(turn.client))
+        if self._shared and not self._shared.goes_ahead(turn.cohort):
+            gradient.zero_()
         if trainer.world_size > 1:
             torch.distributed.broadcast(gradient, src=0)
         if self.clipping == "sample":
@@ -230,6 +254,13 @@ class DPSGD(GaussianDefense):
         for parameter, part in zip(trained, gradient.split([p.numel() for p in trained]), strict=True):
             parameter.grad += part.view(parameter.shape)
         step.sums, step.by_others, step.window.holds_noisy_gradient = {}, {}, True
+        if self._shared:
+            step.linear = shared_step.LinearStep(trainer.optimizers[0], turn, self.key)
+            record["rates"] = step.linear.rates
+
+    def _noise_share(self, client: int) -> float:
+        factors = self._spending.noise_factors
+        return self._shared.share * factors[client] if self._shared and factors else 1.0
 
     def _clipped_sum(self, trained: list[Any], step: _Step, turn: Turn, processes: int) -> Tensor:
         if turn.planted and step.plan.route == "layerwise":
@@ -247,7 +278,10 @@ class DPSGD(GaussianDefense):
         return clipped[mean]
 
     def on_commit(self, commit: Commit) -> None:
-        self._spending.record(commit, self.key, self.sigma)
+        if self._shared and (reason := shared_step.unequal_rates(commit.notes.records.values())):
+            commit.ledger.void(self.key, reason)
+        if self._shared is None or self._shared.goes_ahead(commit.notes.records):
+            self._spending.record(commit, self.key, self.sigma)
         self._log(commit)
         if self.clipping == "batch" and self.sigma:
             batchings = self._spending.batchings

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -23,9 +23,11 @@ class Spending:
     by_patient: bool
     sensitivity: int
     """In clips. One record can swing a batch's clipped mean from one side of the ball to the other."""
+    noise_factors: Sequence[float] | None = None
+    """Where the clients share one noise: how many times the noise multiplier each client's records get."""
 
     @classmethod
-    def of(cls, setup: Setup, *, unit: str, clips_batches: bool) -> Self:
+    def of(cls, setup: Setup, *, unit: str, clips_batches: bool, noise_factors: Sequence[float] | None = None) -> Self:
         records, patients = setup.holdings("record"), setup.holdings("patient")
         protected = patients if unit == "patient" else records
         if protected is None:
@@ -36,6 +38,7 @@ class Spending:
             patients=None if unit == "patient" else patients,
             by_patient=unit == "patient",
             sensitivity=2 if clips_batches else 1,
+            noise_factors=noise_factors,
         )
 
     @property
@@ -62,7 +65,7 @@ class Spending:
         for client, batching in enumerate(self.batchings):
             rate, steps = _releases(batching, batching.steps, batching.passes)
             releases[client] = rate, steps * appearances[client]
-        return [history_of(self._events(holding, releases, 1.0)) for holding in self.protected.patterns]
+        return [history_of(self._events(holding, releases, 1.0, rounds)) for holding in self.protected.patterns]
 
     def record(self, commit: Commit, key: str, noise_multiplier: float) -> None:
         """Spends what the round's clients really did."""
@@ -72,16 +75,28 @@ class Spending:
         }
         for holdings, spend in ((self.protected, commit.ledger.spend), (self.patients, commit.ledger.spend_on_patient)):
             for number, holding in enumerate(holdings.patterns if holdings is not None else ()):
-                for event in self._events(holding, releases, noise_multiplier):
+                for event in self._events(holding, releases, noise_multiplier, rounds=1):
                     spend(key, event, number)
 
-    def _events(self, holding: Holding, releases: Releases, noise_multiplier: float) -> Iterator[Gaussian]:
+    def _events(self, holding: Holding, releases: Releases, noise_multiplier: float, rounds: int) -> list[Gaussian]:
+        events = []
         for client, examples in holding:
             if client in releases:
                 rate, steps = releases[client]
+                noise = noise_multiplier / self.sensitivity * (self.noise_factors[client] if self.noise_factors else 1)
                 # A patient's examples at one client are drawn and clipped as one.
-                group = 1 if self.by_patient else examples
-                yield Gaussian(noise_multiplier / self.sensitivity, rate, math.ceil(steps - 1e-9), group)
+                events.append(Gaussian(noise, rate, math.ceil(steps - 1e-9), 1 if self.by_patient else examples))
+        return [_in_one_sum(events, rounds)] if self.noise_factors and events else events
+
+
+def _in_one_sum(events: Sequence[Gaussian], rounds: int) -> Gaussian:
+    """What several clients hold meets the same shared noise, so their contributions add up before it hides them."""
+    return Gaussian(
+        noise_multiplier=min(event.noise_multiplier for event in events),
+        rate=max(event.rate for event in events),
+        steps=min(sum(event.steps for event in events), rounds),
+        group=sum(event.group for event in events),
+    )
 
 
 def _releases(batching: Batching, steps: int, passes: float) -> tuple[float, float]:

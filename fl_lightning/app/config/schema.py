@@ -46,6 +46,10 @@ class ModelSection(Pluggable):
     input_size: int | None = setting(
         None, "The size that a backbone sees; null: as it was trained, or 32 for scattering", at_least=8
     )
+    grid: int = setting(4, "The side that scattering pools each channel to; more suits more records", at_least=1)
+    project: int | None = setting(
+        None, "Centre frozen features and keep so many directions of the public split; 0: centre only", at_least=0
+    )
     feature_cache: str = setting("~/.cache/fl-lightning/features", "Where a frozen backbone's features are kept")
 
 

@@ -12,7 +12,7 @@ from fl_lightning.engine.api.callback import FederatedCallback, overrides
 from fl_lightning.engine.api.contract import Stage
 from fl_lightning.errors import UserError
 
-ACTIVE_HOOKS = ("on_probe", "on_broadcast", "on_sample", "extra_shapes")
+ACTIVE_HOOKS = ("on_probe", "on_broadcast", "on_sample")
 TRAINING_HOOKS = tuple(name for name in vars(Callback) if name.startswith(("on_train", "on_before", "on_after")))
 
 
@@ -45,6 +45,7 @@ def select(config: Config, written: Mapping[str, Any]) -> Selection:
     chosen = Selection()
     for callback in build(config, {**config.callbacks, **attacks}):
         contract, takes_part = callback.contract, any(overrides(callback, hook) for hook in ACTIVE_HOOKS)
+        takes_part = takes_part or bool(callback.extra_shapes())
         if contract.attack and (takes_part or contract.tests_guarantee):
             chosen.active.append(callback.key)
         elif contract.attack:

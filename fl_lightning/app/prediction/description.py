@@ -12,9 +12,10 @@ from fl_lightning.app.run.folder import RunFolder
 from fl_lightning.engine.api.reporting import Outcome
 from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.errors import UserError
+from fl_lightning.models.building import SHAPE_KEYS
 
 FORMAT_VERSION = 1
-MODEL_KEYS = ("name", "norm", "frozen", "input_size", "class_path", "init_args")
+MODEL_KEYS = ("name", *SHAPE_KEYS, "class_path", "init_args")
 TABLE_KEYS = ("columns", "encoding", "decimal")
 
 

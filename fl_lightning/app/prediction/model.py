@@ -24,7 +24,7 @@ from fl_lightning.engine.metrics import class_probabilities, decisions
 from fl_lightning.engine.outputs import logits_of
 from fl_lightning.errors import UserError
 from fl_lightning.models import Classifier
-from fl_lightning.models.building import build_classifier
+from fl_lightning.models.building import SHAPE_KEYS, build_classifier
 
 AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.bfloat16}
 """As Lightning computes on a CPU."""
@@ -159,7 +159,7 @@ def _untrained(description: Mapping[str, Any]) -> nn.Module:
     if section["class_path"] is None:
         assert task is not None
         name = f"{section['name'].partition('/')[0]}/{source}" if source else section["name"]
-        return build_classifier(name, task, **{key: section[key] for key in ("norm", "frozen", "input_size")})
+        return build_classifier(name, task, **{key: section[key] for key in SHAPE_KEYS})
     module = instantiate(_own_class(section["class_path"], source), section["init_args"], "model")
     if isinstance(module, MODULES):
         module.setup("fit")

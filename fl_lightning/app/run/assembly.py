@@ -27,8 +27,9 @@ from fl_lightning.engine.lightning_classes import DATA_MODULES, MODULES
 from fl_lightning.errors import UserError, unknown
 from fl_lightning.models import Classifier
 from fl_lightning.models.backbones import Backbone
-from fl_lightning.models.building import build_classifier, check_model_name
+from fl_lightning.models.building import SHAPE_KEYS, build_classifier, check_model_name
 from fl_lightning.models.feature_cache import cached_features
+from fl_lightning.models.projection import ProjectedBackbone, project_features
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +114,7 @@ def build_module(config: Config, data: FederatedData, device: torch.device) -> L
         log.info("The table holds features and no images, so the model is linear; model.name=mlp is the other choice.")
         section.name = "linear"
     Streams(config.seed).seed_globals("model")
-    shape: dict[str, Any] = {"norm": section.norm, "frozen": section.frozen, "input_size": section.input_size}
+    shape = {key: getattr(section, key) for key in SHAPE_KEYS}
     module = build_classifier(section.name, task, **shape, **recipe)
     if module.backbone is not None and module.backbone.frozen:
         _attach_features(module.backbone.to(device), data, Path(section.feature_cache).expanduser())
@@ -143,6 +144,10 @@ def _own_module(config: Config, data: FederatedData, recipe: dict[str, Any]) -> 
 
 
 def _attach_features(backbone: Backbone, data: FederatedData, cache: Path) -> None:
+    if isinstance(backbone, ProjectedBackbone):
+        _attach_features(cast(Backbone, backbone.body), data, cache)
+        project_features(backbone, data)
+        return
     sets = [samples for samples in data.sets() if isinstance(samples, ArraySamples)]
     for arrays in data.arrays():
         rows = torch.cat([samples.indices for samples in sets if samples.arrays is arrays]).unique()

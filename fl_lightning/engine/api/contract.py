@@ -44,6 +44,8 @@ class Capability(Enum):
     SEVERAL_CLIENTS = "a federation of several clients"
     AVERAGING = "a server that takes the mean of the updates"
     POST_PROCESSING = "uploads that depend on a client's records through its trained weights alone"
+    UNMASKED_MESSAGES = "messages that the server could read one by one, if only after a shuffler"
+    PLAIN_INCREMENTS = "uploads that hold what the local optimizer did, and nothing else"
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,8 @@ PRESUMED = {
     "on_mix": {Capability.EXACT_UPDATES, Capability.ISOLATED_UPDATES},
     "on_aggregate": {Capability.AVERAGING},
     "on_commit": {Capability.ISOLATED_UPDATES},
-    "extra_shapes": {Capability.POST_PROCESSING},
+    "on_local_end": {Capability.PLAIN_INCREMENTS},
+    "extra_shapes": {Capability.POST_PROCESSING, Capability.PLAIN_INCREMENTS},
 }
 """What a defence or an algorithm with each hook takes away, unless its contract `keeps` it."""
 

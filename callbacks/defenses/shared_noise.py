@@ -1,0 +1,62 @@
+"""Noise that the clients add in shares, so that only their masked sum holds all of it."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from scipy.stats import binom
+
+from fl_lightning import Capability, Claim, FederatedCallback, Setup, UserError
+
+CALLED_OFF = 0.01
+"""By default, at most this share of the rounds has too few clients."""
+SUM_OF_SHARES = (Capability.EXACT_UPDATES, Capability.ISOLATED_UPDATES, Capability.UPDATE_CLIPPING)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedNoise:
+    """Each client adds 1 / sqrt(honest) of the noise, so any `honest` of them make up the whole.
+
+    A round with fewer senders is called off, as secure aggregation's threshold does it: nothing of it can be unmasked.
+    """
+
+    honest: int
+    obstacle: str | None
+
+    @classmethod
+    def of(cls, owner: FederatedCallback, setup: Setup, honest: int | None, *needs: Capability) -> Self:
+        """`needs` is what else the owner needs for a share to reach the sum unchanged."""
+        if not setup.removers(Capability.UNMASKED_MESSAGES):
+            raise UserError(
+                f"{owner.key}: with noise_at=shared a single update has too little noise, so the server must see only"
+                " the sum; add the callback secure_aggregation"
+            )
+        cohorts = setup.cohorts
+        most = cohorts.clients if cohorts.poisson else cohorts.size
+        if honest is not None and honest > most:
+            raise UserError(f"{owner.key}: honest_clients is {honest}, but a round has at most {most} clients")
+        sends = (cohorts.rate if cohorts.poisson else 1) * (1 - cohorts.dropout)
+        others = [key for needed in (*SUM_OF_SHARES, *needs) for key in setup.removers(needed, besides=owner)]
+        return cls(honest=honest or max(int(binom.ppf(CALLED_OFF, most, sends)), 1), obstacle=_obstacle(others))
+
+    def goes_ahead(self, senders: Collection[int]) -> bool:
+        return len(senders) >= self.honest
+
+    @property
+    def share(self) -> float:
+        """Of the noise's standard deviation."""
+        return 1 / math.sqrt(self.honest)
+
+    def weaken(self, claim: Claim) -> Claim:
+        """The claim of noise at each client, as far as it holds for shares."""
+        return replace(claim, against="curious server", honest_clients=self.honest)
+
+
+def _obstacle(others: Sequence[str]) -> str | None:
+    if not others:
+        return None
+    return (
+        f"{others[0]} works on each update while it has only a share of the noise, so the shares no longer add up."
+        " Switch it off, or use noise_at=client"
+    )
