@@ -96,7 +96,7 @@ class CanaryAudit(FederatedCallback):
             raise UserError(f"{self.key} tests a privacy statement, and this run makes none; add dp_sgd or client_dp")
         self._setup, self._claim = setup, statements[0]
         self._records = self._claim.unit != "client"
-        self._adversary = Adversary.CURIOUS_SERVER if self._claim.against == "server" else Adversary.MODEL_USER
+        self._adversary = Adversary.CURIOUS_SERVER if self._claim.against != "global model" else Adversary.MODEL_USER
         self._sees_updates = self._claim.against == "server" and not setup.removers(Capability.INDIVIDUAL_UPDATES)
         if not self._records and self.canaries > setup.layout.trained_size:
             raise UserError(f"{self.key}: canaries must be at most the model's {setup.layout.trained_size} parameters")
@@ -137,7 +137,7 @@ class CanaryAudit(FederatedCallback):
         cohorts = self._setup.cohorts
         if self._records:
             return {}
-        if cohorts.poisson and self._claim.against != "server":
+        if cohorts.poisson and self._claim.against == "global model":
             # Every process must draw the same, so this stream is seeded even under secure_noise.
             present = streams.shared(self.key).uniform(self.canaries) < cohorts.rate
         else:
