@@ -75,6 +75,8 @@ def _quantization() -> Iterator[Table]:
         "fig2_flop_unquantized": ("CIFAR-100, FLOP", "39.53, 35.57, 35.57"),
     }
     rows = [Row(name, label, f"papers/quantization/{name}", (), paper, 5) for name, (label, paper) in settings.items()]
+    keyed = ["callbacks.quantization.keyed=true"]
+    rows.insert(1, Row("fig1f_flop_keyed", "FLOP, 8 bits, keyed", "papers/quantization/fig1f_flop", keyed, seeds=5))
     columns = [_share("Global", "global/accuracy"), _share("Victim", "eavesdropper/victim_accuracy")]
     columns += [
         _share(name, f"eavesdropper/{name}/accuracy") for name in ("raw", "stale", "calibrated", "informed", "hold")
@@ -87,6 +89,10 @@ def _quantization() -> Iterator[Table]:
         "Paper: global, victim, raw",
         "eavesdropper/accuracy",
     )
+    zooming = ("fig1a_flip", "fig1b_flip_fast_zoom", "fig1c_flip_16_bits", "fig1f_flop")
+    rows = [row for row in rows if row.name in zooming]
+    beta = "quantization/beta"
+    yield Table("range", "Figure 3: the quantizer's range", rows, [_number("Last range", beta)], curve=beta)
 
 
 def _rdp_fl() -> Iterator[Table]:

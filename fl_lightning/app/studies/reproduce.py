@@ -83,7 +83,7 @@ def _write_table(root: Path, paper: str, table: Table, results: Mapping[str, lis
     write_file(root / f"{table.name}.csv", csv_bytes(header, lines))
     figures = {
         "trade_off": comparison.trade_off(means),
-        "curves": plots.curves(table.title, table.curve, curves, percent=True),
+        "curves": plots.curves(table.title, table.curve, curves, percent=table.curve.endswith("accuracy")),
     }
     for kind, png in figures.items():
         if png is not None:
