@@ -9,6 +9,7 @@ import pytorch_lightning
 MODULES = (lightning.pytorch.LightningModule, pytorch_lightning.LightningModule)
 DATA_MODULES = (lightning.pytorch.LightningDataModule, pytorch_lightning.LightningDataModule)
 PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
+DEFAULT_HOOKS = (".core.hooks", ".core.module", ".core.datamodule", ".callbacks.callback")
 
 
 if TYPE_CHECKING:
@@ -24,10 +25,11 @@ def has_own(instance: Any, hook: str) -> bool:
     method = getattr(instance, hook, None)
     if method is None:
         return False
-    home = getattr(inspect.unwrap(method), "__module__", None) or ""
-    return not home.endswith((".core.hooks", ".core.module", ".core.datamodule", ".callbacks.callback")) or (
-        not home.startswith(PACKAGES)
-    )
+    function = inspect.unwrap(method)
+    home = getattr(function, "__module__", None) or ""
+    # What `LightningDataModule.from_datasets` makes is defined in Lightning too, but inside a function.
+    made_for_it = "<locals>" in getattr(function, "__qualname__", "")
+    return made_for_it or not (home.startswith(PACKAGES) and home.endswith(DEFAULT_HOOKS))
 
 
 def is_a(instance: Any, *class_names: str) -> bool:

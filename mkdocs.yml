@@ -1,0 +1,33 @@
+site_name: fl-lightning
+site_description: Learn what a federated learning set-up leaks, and what protecting it costs.
+strict: true
+hooks: [docs/site_pages.py]
+exclude_docs: "*.py"
+not_in_nav: examples/*
+theme: {name: readthedocs, highlightjs: false}
+validation: {omitted_files: warn, anchors: warn}
+nav:
+  - Start: index.md
+  - Guides:
+      - The hospital engineer: hospital.md
+      - The researcher: researcher.md
+      - The Lightning user: lightning.md
+  - Commands:
+      - Training runs: running.md
+      - Audits, sweeps and reports: audit.md
+      - Examining a real federation: examine.md
+  - Reference:
+      - Threat models and privacy: privacy.md
+      - Defences and algorithms: callbacks.md
+      - Attacks: attacks.md
+      - Your own data: data.md
+      - Your own model and project: own-work.md
+      - Writing a callback: extending.md
+      - Config keys: keys.md
+      - API: api.md
+  - Figures:
+      - Results: results.md
+      - Performance: performance.md
+  - Development:
+      - Architecture: architecture.md
+      - Contributing: contributing.md
