@@ -2,13 +2,38 @@
 
 import time
 
+import torch
+import torch.nn.functional as F
 import workloads
 from lightning.fabric import Fabric
+from lightning.pytorch import LightningModule
+from networks import NETWORKS
 
 from fl_lightning import Federation
 from fl_lightning.datamodules import NpzDataModule
 from fl_lightning.engine.api.reporting import Reporter
 from fl_lightning.models import Classifier, build_network
+
+
+class OwnModule(LightningModule):
+    """As a user writes it. It asks for no memory format and no fused optimizer."""
+
+    def __init__(self, network, workload):
+        super().__init__()
+        self.network, self.workload = network, workload
+
+    def forward(self, images):
+        return self.network(images)
+
+    def training_step(self, batch, batch_idx):
+        images, labels = batch
+        loss = F.cross_entropy(self(images), labels)
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self):
+        kind = torch.optim.Adam if self.workload.optimizer == "adam" else torch.optim.SGD
+        return kind(self.parameters(), lr=self.workload.lr)
 
 
 class Clock(Reporter):
@@ -20,7 +45,10 @@ class Clock(Reporter):
 
 
 workload, arguments = workloads.arguments()
-module = Classifier(build_network("lenet5", (3, 32, 32), 10), optimizer=workload.optimizer, lr=workload.lr)
+if arguments.network == "shipped":
+    module = Classifier(build_network("lenet5", (3, 32, 32), 10), optimizer=workload.optimizer, lr=workload.lr)
+else:
+    module = OwnModule(NETWORKS[arguments.network](), workload)
 data = NpzDataModule(root=str(arguments.data)).federate(workload.clients, arguments.seed)
 data.test, clock = None, Clock()
 Federation(
@@ -29,6 +57,7 @@ Federation(
     epochs=workload.epochs,
     batch_size=workload.batch_size,
     seed=arguments.seed,
+    engine=arguments.engine,
     fabric=Fabric(
         accelerator="cpu", devices=workloads.PROCESSES, precision="bf16-mixed" if arguments.bf16 else "32-true"
     ),

@@ -35,7 +35,7 @@ class Clock(TrainingProcessCallback):
 
 workload, arguments = workloads.arguments()
 np.random.seed(arguments.seed)
-network, (images, labels) = workloads.lenet5(), workloads.load(arguments.data, "train")
+network, (images, labels) = workloads.for_peers(arguments.network), workloads.load(arguments.data, "train")
 network.loss = lambda inputs, targets, **_: F.cross_entropy(network(inputs), targets.long())
 # pfl evaluates its clients in the first round, which is not timed.
 network.metrics = lambda inputs, targets, **_: {"examples": Weighted(len(inputs), 1)}

@@ -10,7 +10,7 @@ import workloads
 workload, arguments = workloads.arguments()
 if workloads.PROCESSES > 1:
     dist.init_process_group("gloo")
-network, (images, labels) = workloads.lenet5(), workloads.load(arguments.data, "train")
+network, (images, labels) = workloads.for_peers(arguments.network), workloads.load(arguments.data, "train")
 parameters, shards = list(network.parameters()), torch.randperm(len(images)).view(workload.clients, -1)
 weights, cohorts = [tensor.detach().clone() for tensor in parameters], torch.Generator().manual_seed(arguments.seed)
 round_ends = []

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from networks import NETWORKS
 from torch import Tensor, nn
 
 
@@ -31,19 +32,19 @@ def arguments() -> tuple[Workload, argparse.Namespace]:
     parser = argparse.ArgumentParser()
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("data", type=Path, help="cifar10.npz")
+    parser.add_argument("--network", choices=NETWORKS, required=True)
     parser.add_argument("--rounds", type=int, required=True)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--engine", default="auto", help="only ours has a choice")
     parser.add_argument("--bf16", action="store_true")
     parsed = parser.parse_args()
     torch.manual_seed(parsed.seed)
     return WORKLOADS[parsed.workload], parsed
 
 
-def lenet5() -> nn.Sequential:
-    """Our LeNet-5, with pooling before the ReLU, in channels-last memory."""
-    features = [nn.Conv2d(3, 6, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Conv2d(6, 16, 5), nn.MaxPool2d(2), nn.ReLU()]
-    head = [nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)]
-    return nn.Sequential(*features, nn.Flatten(), *head).to(memory_format=torch.channels_last)
+def for_peers(name: str) -> nn.Module:
+    """The network in channels-last memory, which is the fastest form for the peers."""
+    return NETWORKS[name]().to(memory_format=torch.channels_last)
 
 
 def make_optimizer(workload: Workload, parameters, lr: float) -> torch.optim.Optimizer:

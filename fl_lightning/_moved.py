@@ -70,7 +70,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "engine.sequential": ("engine.local.sequential",),
     "engine.setup": ("engine.api.setup",),
     "engine.stack": ("engine.local.stacked.stack",),
-    "engine.stacked": ("engine.local.stacked.trainer",),
+    "engine.stacked": ("engine.local.stacked.trainer", "engine.local.stacked.scheduling", "engine.local.choice"),
     "engine.stacked_layers": ("engine.local.stacked.layers",),
     "engine.stand_in": ("engine.local.stand_in",),
     "engine.streams": ("engine.api.streams",),

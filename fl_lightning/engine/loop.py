@@ -27,9 +27,9 @@ from fl_lightning.engine.data.batch_parts import parts_of_data
 from fl_lightning.engine.data.batches import BatchParts
 from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.engine.evaluation import Evaluator
+from fl_lightning.engine.local.choice import choose_trainer
 from fl_lightning.engine.local.guard import ModuleGuard
 from fl_lightning.engine.local.preparation import batchings_of, cohorts_of, prepare_module, warn_of_restarting_schedules
-from fl_lightning.engine.local.stacked.trainer import choose_trainer
 from fl_lightning.engine.metrics import held_out_metrics
 from fl_lightning.engine.options import FederationOptions, LocalWork
 from fl_lightning.engine.processes import Processes

@@ -135,4 +135,6 @@ def build_network(name: str, shape: Shape, classes: int, norm: str | None = None
         raise UserError(
             f"model {name} takes images, but an example has the shape {tuple(shape)}; use model.name=mlp or linear"
         )
-    return NETWORKS[name](shape, classes, **({"norm": norm} if norm else {}))
+    network = NETWORKS[name](shape, classes, **({"norm": norm} if norm else {}))
+    vars(network)["name_in_configs"] = name
+    return network

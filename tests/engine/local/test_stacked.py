@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fl_lightning.callbacks import DPSGD, DynamicQuantization, ImprintAttack
+from fl_lightning.callbacks import DPSGD, DynamicQuantization, FedProx, ImprintAttack
 from fl_lightning.engine.local.stacked import conv_pool
 from fl_lightning.errors import UserError
 from helpers import Plain, Spy, classifier, digits, fit, weights
@@ -97,8 +97,7 @@ def test_the_kernel_equals_torch_on_any_shape(seed):
 @pytest.mark.parametrize(
     ("module", "callbacks", "cause"),
     [
-        (Plain, (), "not one of the shipped models"),
-        (lambda: classifier("cnn", norm="batch"), (), "BatchNorm"),
+        (Plain, (FedProx(),), "fedprox works inside each training step"),
         (classifier, (DPSGD(noise_multiplier=1),), "dp_sgd works inside each training step"),
     ],
 )
@@ -106,6 +105,15 @@ def test_auto_falls_back_where_stacked_is_refused(module, callbacks, cause):
     assert fit(*callbacks, module=module(), rounds=1)[1].engine == "sequential"
     with pytest.raises(UserError, match=cause):
         fit(*callbacks, module=module(), engine="stacked")
+
+
+def test_a_shipped_model_that_is_no_plain_chain_is_stacked_only_on_request():
+    runs = [
+        fit(module=classifier("cnn", norm="batch"), engine=engine, precision="64-true")
+        for engine in ("auto", "stacked")
+    ]
+    assert [outcome.engine for _, outcome in runs] == ["sequential", "stacked"]
+    assert (weights(runs[0][0]) - weights(runs[1][0])).abs().max() < 1e-9
 
 
 def test_an_attack_on_a_replay_leaves_the_engine_stacked():

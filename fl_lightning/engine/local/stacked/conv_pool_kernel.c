@@ -91,11 +91,12 @@ KERNEL int NAME(forward)(const Shape *s, const REAL *images, const REAL *weights
                                 }
                             }
                         UNROLLED for (int window = 0; window < 2; window++) {
-                            /* Starting from zero is the ReLU, and a strict comparison keeps the first of a tie. */
+                            /* Starting from zero is the ReLU, and a strict comparison keeps the first of a tie.
+                             * A NaN wins, as in torch, so that a client that diverges is noticed. */
                             Mask best = {0}, winner = (Mask){0} + DEAD;
                             UNROLLED for (int position = 0; position < 4; position++) {
                                 const Lanes sum = sums[position / 2][2 * window + position % 2];
-                                const Mask wins = sum > (Lanes)best;
+                                const Mask wins = (sum > (Lanes)best) | (sum != sum);
                                 best = (wins & (Mask)sum) | (~wins & best);
                                 winner = (wins & position) | (~wins & winner);
                             }
@@ -132,6 +133,8 @@ KERNEL int NAME(backward)(const Shape *s, const REAL *images, const REAL *weight
                 PACKED(kernel, output, tap) = weights[(client * outputs + output) * taps + tap];
         for (int64_t image = client * s->batch; image < (client + 1) * s->batch; image++)
             for (int64_t output = 0; output < outputs; output++) {
+                /* The last image's final vector has added zeros here, or NaN if its gradient was not finite. */
+                if (of_images && !output) memset(of_images + image * s->height * line, 0, sizeof(Lanes));
                 /* Listed without a branch, which would be mispredicted half the time. */
                 int64_t count = 0, index = image * windows * outputs + output;
                 for (int64_t row = 0; row < rows; row++)

@@ -1,0 +1,71 @@
+"""Which clients share a stack, and which thread takes a stack's next step."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from fl_lightning.engine.api.setup import Setup
+from fl_lightning.engine.data.sampling import Batching
+
+STACK_LIMITS = {"cpu": (100, 10), "cuda": (4096, 16)}
+"""The most examples in a step, and clients in a stack. On a CPU a stack must stay in the cache."""
+MOST_VALUES = 2**26
+STACKS_PER_THREAD = 3
+
+
+@dataclass
+class StackSizes:
+    """The most clients in a stack, the threads that take steps, and the most stacks in progress."""
+
+    clients: int
+    threads: int
+    at_once: int
+
+    @classmethod
+    def of(cls, setup: Setup, device: torch.device) -> Self:
+        threads = torch.get_num_threads() if device.type == "cpu" else 1
+        batch_size = max(batching.batch_size for batching in setup.batchings)
+        examples, clients = STACK_LIMITS.get(device.type, STACK_LIMITS["cpu"])
+        clients = max(min(examples // batch_size, clients, MOST_VALUES // setup.layout.size), 1)
+        return cls(clients, threads, 1 if threads == 1 else STACKS_PER_THREAD * threads)
+
+    def groups(self, cohort: Sequence[int], batchings: Sequence[Batching]) -> list[list[int]]:
+        """Clients of like size share a stack."""
+        ordered = sorted(cohort, key=lambda client: -batchings[client].records)
+        count = math.ceil(len(ordered) / self.clients)
+        return [ordered[len(ordered) * part // count : len(ordered) * (part + 1) // count] for part in range(count)]
+
+
+def take_steps(stacks: Iterable[Iterator[bool]], threads: int, *, shares_threads: bool = False) -> None:
+    """Each thread takes whole steps of whichever stack is waiting, which keeps every core busy to the end of a round.
+
+    A step is computed by one thread, so the result does not depend on their number. With `shares_threads`, threads
+    that would have no stack help the others, as a large model with few clients needs.
+    """
+    waiting = deque(stacks)
+    workers = min(threads, len(waiting)) if shares_threads else threads
+    if workers <= 1:
+        _work(waiting)
+        return
+    try:
+        with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads // workers,)) as pool:
+            for worker in [pool.submit(_work, waiting) for _ in range(workers)]:
+                worker.result()
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _work(waiting: deque[Iterator[bool]]) -> None:
+    while True:
+        try:
+            stack = waiting.popleft()
+        except IndexError:
+            return
+        with torch.enable_grad():
+            if next(stack, False):
+                waiting.append(stack)

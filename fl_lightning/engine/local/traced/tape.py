@@ -1,0 +1,107 @@
+"""A training step as a straight list of torch calls."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+
+class Untraceable(BaseException):
+    """The step does something that a tape cannot hold. It is no `Exception`, so that the step cannot catch it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """One tensor of the step. `fixed` says that it depends neither on the batch nor on what training changes."""
+
+    index: int
+    shape: torch.Size
+    dtype: torch.dtype
+    fixed: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A torch function, with slots in the places of its tensors."""
+
+    function: Callable
+    args: tuple
+    kwargs: dict[str, Any]
+    results: list[Slot]
+    with_gradient: bool = True
+
+    @property
+    def reads(self) -> list[Slot]:
+        return list(found_in((self.args, self.kwargs), Slot))
+
+
+@dataclass(eq=False)
+class Tape:
+    """All that a training step computes, for batches of one form.
+
+    Args:
+        batch: The batch's tensors.
+        state: The parameters and buffers that differ between clients.
+        constants: The module's other tensors.
+        calls: In their order. None of them changes a tensor, but batch normalization its running statistics.
+        outputs: The loss, and then whatever the step logs.
+        size: The number of slots.
+    """
+
+    batch: list[Slot] = field(default_factory=list)
+    state: list[Slot] = field(default_factory=list)
+    constants: dict[Slot, Tensor] = field(default_factory=dict)
+    calls: list[Call] = field(default_factory=list)
+    outputs: list[Slot] = field(default_factory=list)
+    size: int = 0
+
+    def readers(self) -> dict[Slot, list[Call | None]]:
+        """Each use of each slot. None is a use as an output."""
+        readers: dict[Slot, list[Call | None]] = {}
+        for call in self.calls:
+            for slot in call.reads:
+                readers.setdefault(slot, []).append(call)
+        for slot in self.outputs:
+            readers.setdefault(slot, []).append(None)
+        return readers
+
+
+class Withheld:
+    """Stands for a value that changes from step to step. The step may pass it on or log it, but not look at it."""
+
+    def __init__(self, reason: str, slot: Slot | None = None) -> None:
+        vars(self).update(withheld_because=reason, withheld_slot=slot)
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise Untraceable(self.withheld_because)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse()
+
+    __setattr__ = __call__ = __iter__ = __len__ = __getitem__ = __contains__ = _refuse
+    __bool__ = __int__ = __index__ = __float__ = __round__ = __hash__ = __str__ = __format__ = _refuse
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __neg__ = __abs__ = __mod__ = __pow__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __and__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rpow__ = _refuse
+
+
+def found_in(arguments: Any, kind: Any) -> Iterator[Any]:
+    """The values of a kind in nested tuples, lists and dicts."""
+    if isinstance(arguments, kind):
+        yield arguments
+    elif isinstance(arguments, tuple | list | dict):
+        for part in arguments.values() if isinstance(arguments, dict) else arguments:
+            yield from found_in(part, kind)
+
+
+def replaced(arguments: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of nested tuples, lists and dicts, with all else changed."""
+    if isinstance(arguments, dict):
+        return {key: replaced(part, change) for key, part in arguments.items()}
+    if isinstance(arguments, tuple | list):
+        return (list if isinstance(arguments, list) else tuple)(replaced(part, change) for part in arguments)
+    return change(arguments)
