@@ -8,8 +8,10 @@ from torch import Tensor
 from fl_lightning.callbacks.defenses.update_clipping import clipped
 
 LEARNING_RATE = 0.2
-COUNT_NOISE = 1 / 20
-"""The noise that the count of votes aims at, as a share of the cohort."""
+SHARE_NOISE = 1 / 20
+"""The noise that the share of unclipped updates aims at."""
+TOLERATED_NOISE = 0.25
+"""A noisier share, as in a small cohort, gets shorter steps: the clip would otherwise wander without bound."""
 LEAST_WEIGHT, MOST_WEIGHT = 0.01, 0.5
 
 
@@ -22,13 +24,13 @@ class AdaptiveClip:
 
     clip: float
     quantile: float
-    vote_weight: float
-    """The vote's length, as a share of the bound."""
+    noise: float
+    """The standard deviation of the noise in the cohort's mean, as a multiple of the bound."""
 
-    @staticmethod
-    def weight_for(noise_multiplier: float, cohort: float) -> float:
-        """A vote of weight w under this noise on the sum is a count with a noise of noise_multiplier / (2 w)."""
-        return min(max(noise_multiplier / (2 * COUNT_NOISE * cohort), LEAST_WEIGHT), MOST_WEIGHT)
+    @property
+    def vote_weight(self) -> float:
+        """The vote's length, as a share of the bound."""
+        return min(max(self.noise / (2 * SHARE_NOISE), LEAST_WEIGHT), MOST_WEIGHT)
 
     @property
     def bound(self) -> float:
@@ -43,4 +45,5 @@ class AdaptiveClip:
     def follow(self, mean_vote: float) -> None:
         """Takes a geometric step towards the quantile, from the noisy mean of the votes."""
         unclipped = 0.5 + mean_vote / (2 * self.vote_weight * self.bound)
-        self.clip *= math.exp(-LEARNING_RATE * (min(max(unclipped, 0.0), 1.0) - self.quantile))
+        rate = LEARNING_RATE / max(self.noise / (2 * self.vote_weight) / TOLERATED_NOISE, 1)
+        self.clip *= math.exp(-rate * (unclipped - self.quantile))

@@ -7,7 +7,19 @@ from typing import Any, Literal
 
 import torch
 
-from fl_lightning import Capability, Claim, Commit, Gaussian, MeanUpdate, Message, Server, Setup, Turn, setting
+from fl_lightning import (
+    Capability,
+    Claim,
+    Commit,
+    Gaussian,
+    MeanUpdate,
+    Message,
+    NotApplicableError,
+    Server,
+    Setup,
+    Turn,
+    setting,
+)
 from fl_lightning.callbacks.defenses import guarantees, update_clipping
 from fl_lightning.callbacks.defenses.adaptive_clip import AdaptiveClip
 from fl_lightning.callbacks.defenses.gaussian import GaussianDefense
@@ -62,17 +74,22 @@ class ClientDP(GaussianDefense):
             self._open(setup, claim, self._shared.obstacle, plans)
         else:
             self._open(setup, self._local_claim("client-level DP at each client"), None, plans)
-        self._adaptive = self._adaptive_clip(cohorts.expected_senders)
+        self._adaptive = self._adaptive_clip(setup)
 
     def _local_claim(self, mechanism: str) -> Claim:
         return Claim(mechanism=mechanism, unit="client", neighbouring="zero out", against="server", delta=self.delta)
 
-    def _adaptive_clip(self, senders: float) -> AdaptiveClip | None:
+    def _adaptive_clip(self, setup: Setup) -> AdaptiveClip | None:
         if self.clip_quantile is None:
             return None
+        if encoders := setup.removers(Capability.EXACT_UPDATES, besides=self):
+            raise NotApplicableError(
+                f"{self.key}'s clip_quantile cannot run with {encoders[0]}, which would distort the votes on the clip."
+                " Switch one of them off"
+            )
+        senders = setup.cohorts.expected_senders
         noise_in_sum = self.sigma if self._central else self.sigma * self._share * math.sqrt(senders)
-        weight = AdaptiveClip.weight_for(noise_in_sum, senders)
-        return AdaptiveClip(clip=self.clip, quantile=self.clip_quantile, vote_weight=weight)
+        return AdaptiveClip(clip=self.clip, quantile=self.clip_quantile, noise=noise_in_sum / senders)
 
     @property
     def _share(self) -> float:
@@ -100,8 +117,9 @@ class ClientDP(GaussianDefense):
             message.values = update_clipping.clipped(message.values, self.clip)
         if self._central:
             return
-        noise = turn.streams.private("client_dp", turn.client).normal_like(message.values)
-        message.values = message.values + self.sigma * self._bound * self._share * noise
+        if self._shared is None or self._shared.is_real(turn.client):
+            noise = turn.streams.private("client_dp", turn.client).normal_like(message.values)
+            message.values = message.values + self.sigma * self._bound * self._share * noise
         if not self._goes_ahead(turn.cohort):
             message.values = torch.zeros_like(message.values)
         guarantees.hide_trained_model(turn, message.vector())
@@ -125,6 +143,8 @@ class ClientDP(GaussianDefense):
         if self._adaptive and commit.notes.released is not None:
             self._adaptive.follow(commit.notes.released)
         self._log(commit)
+        if self._shared:
+            commit.log("called_off", int(not self._goes_ahead(commit.cohort)))
         commit.log("clip", self._adaptive.clip if self._adaptive else self.clip)
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Noise that the clients add in shares, so that only their masked sum holds all of it."""
 
+import logging
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +9,8 @@ from typing import Self
 from scipy.stats import binom
 
 from fl_lightning import Capability, Claim, FederatedCallback, Setup, UserError
+
+log = logging.getLogger(__name__)
 
 CALLED_OFF = 0.01
 """By default, at most this share of the rounds has too few clients."""
@@ -22,6 +25,7 @@ class SharedNoise:
     """
 
     honest: int
+    clients: int
     obstacle: str | None
 
     @classmethod
@@ -38,10 +42,22 @@ class SharedNoise:
             raise UserError(f"{owner.key}: honest_clients is {honest}, but a round has at most {most} clients")
         sends = (cohorts.rate if cohorts.poisson else 1) * (1 - cohorts.dropout)
         others = [key for needed in (*SUM_OF_SHARES, *needs) for key in setup.removers(needed, besides=owner)]
-        return cls(honest=honest or max(int(binom.ppf(CALLED_OFF, most, sends)), 1), obstacle=_obstacle(others))
+        honest = honest or max(int(binom.ppf(CALLED_OFF, most, sends)), 1)
+        if (too_few := binom.cdf(honest - 1, most, sends)) > 2 * CALLED_OFF:
+            log.warning(
+                "%s: about %.0f%% of the rounds will have fewer than %d clients, and train nothing.",
+                owner.key,
+                100 * too_few,
+                honest,
+            )
+        return cls(honest=honest, clients=cohorts.clients, obstacle=_obstacle(others))
+
+    def is_real(self, client: int) -> bool:
+        """An attack's synthetic clients add no share: they would drown the very noise that they test."""
+        return client < self.clients
 
     def goes_ahead(self, senders: Collection[int]) -> bool:
-        return len(senders) >= self.honest
+        return sum(map(self.is_real, senders)) >= self.honest
 
     @property
     def share(self) -> float:

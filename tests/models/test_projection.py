@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from sklearn.decomposition import PCA
@@ -6,7 +8,9 @@ from fl_lightning import load_model
 from fl_lightning.app.cli import main
 from fl_lightning.errors import UserError
 from fl_lightning.models import Projection
-from helpers import SMALL, summary
+from fl_lightning.models.projection import ProjectedBackbone, project_features
+from fl_lightning.models.scattering import Scattering
+from helpers import SMALL, digits, summary
 
 
 def features(count):
@@ -44,3 +48,10 @@ def test_a_run_sends_only_the_small_head_and_stores_the_projection(tmp_path):
     stored = load_model(tmp_path / "run").module
     assert stored.backbone.projection.centre.any()
     assert stored(torch.zeros(1, 1, 8, 8)).shape == (1, 10)
+
+
+def test_held_out_examples_that_are_trained_on_are_not_public():
+    data = digits()
+    backbone = ProjectedBackbone(Scattering(8), Projection(324, 4))
+    with pytest.raises(UserError, match="training examples too"):
+        project_features(backbone, replace(data, public=data.clients[2].head(100)))

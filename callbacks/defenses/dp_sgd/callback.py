@@ -255,7 +255,7 @@ class DPSGD(GaussianDefense):
             parameter.grad += part.view(parameter.shape)
         step.sums, step.by_others, step.window.holds_noisy_gradient = {}, {}, True
         if self._shared:
-            step.linear = shared_step.LinearStep(trainer.optimizers[0], turn, self.key)
+            step.linear = shared_step.LinearStep(trainer, pl_module, self.key)
             record["rates"] = step.linear.rates
 
     def _noise_share(self, client: int) -> float:
@@ -278,10 +278,15 @@ class DPSGD(GaussianDefense):
         return clipped[mean]
 
     def on_commit(self, commit: Commit) -> None:
-        if self._shared and (reason := shared_step.unequal_rates(commit.notes.records.values())):
-            commit.ledger.void(self.key, reason)
-        if self._shared is None or self._shared.goes_ahead(commit.notes.records):
+        goes_ahead = self._shared is None or self._shared.goes_ahead(commit.cohort)
+        if goes_ahead:
             self._spending.record(commit, self.key, self.sigma)
+        if self._shared:
+            commit.log("called_off", int(not goes_ahead))
+            if goes_ahead and (
+                reason := shared_step.missing_shares(commit.notes.records.values(), self._shared.honest)
+            ):
+                commit.ledger.void(self.key, reason)
         self._log(commit)
         if self.clipping == "batch" and self.sigma:
             batchings = self._spending.batchings

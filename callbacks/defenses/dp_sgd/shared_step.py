@@ -1,13 +1,13 @@
 """DP-SGD with shared noise: the shares add up only if each upload is one multiple of one noisy gradient."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.optim import SGD, Optimizer
+from torch import Tensor, nn
+from torch.optim import SGD
 
-from fl_lightning import Batching, Setup, Turn, UserError
+from fl_lightning import Batching, Setup, UserError, turn_of
 
 REMEDY = "Use plain SGD at the clients and federation.aggregator=fedavgm or fedadam, or use noise_at=client"
 
@@ -32,19 +32,23 @@ def noise_factors(batchings: Sequence[Batching]) -> list[float]:
 class LinearStep:
     """Works out where SGD must take the weights, and refuses a step that ends elsewhere."""
 
-    def __init__(self, optimizer: Optimizer, turn: Turn, key: str) -> None:
-        self.key = key
+    def __init__(self, trainer: Any, module: nn.Module, key: str) -> None:
+        self.key, optimizer, turn = key, trainer.optimizers[0], turn_of(trainer)
         if not isinstance(optimizer, SGD):
             raise UserError(f"{key}: shared noise does not add up after {type(optimizer).__name__}'s step. {REMEDY}")
         if turn.delivery.server.counts[turn.client] != turn.batching.records:
             raise UserError(f"{key}: shared noise needs clients that are weighted by their sizes; use noise_at=client")
-        self.rates = [_first_step_rate(group) for group in optimizer.param_groups]
-        self._expected = [
-            (parameter, parameter.detach().clone(), _move(parameter, group, rate))
-            for group, rate in zip(optimizer.param_groups, self.rates, strict=True)
-            for parameter in group["params"]
-            if parameter.grad is not None
-        ]
+        for other in trainer.callbacks:
+            if turn.states.get(other.key) and not other.contract.attack:
+                raise UserError(
+                    f"{key}: {other.key} keeps state at the client, which could carry an update with only a share of"
+                    " the noise into later rounds. Switch it off, or use noise_at=client"
+                )
+        stepped = [(p, group) for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        rates = {p: _first_step_rate(group) for p, group in stepped if p.requires_grad}
+        self.rates = [rates.get(parameter, 0.0) for parameter in module.parameters()]
+        """By which each parameter's share of the noise is multiplied."""
+        self._expected = [(p, p.detach().clone(), _move(p, group)) for p, group in stepped]
 
     @torch.no_grad()
     def check(self) -> None:
@@ -57,10 +61,12 @@ class LinearStep:
                 )
 
 
-def unequal_rates(records: Iterable[dict[str, Any]]) -> str | None:
-    """Why a round has no guarantee, if its clients scaled their shares differently."""
+def missing_shares(records: Collection[dict[str, Any]], honest: int) -> str | None:
+    """Why a round that went ahead has no guarantee, if it has none."""
+    if len(records) < honest:
+        return "a client took no step, so its share of the noise is missing"
     if len({tuple(record["rates"]) for record in records}) > 1:
-        return "the clients' learning rates differ, so their shares of the noise do not add up"
+        return "the clients' learning rates differ or they train different layers, so their shares do not add up"
     return None
 
 
@@ -68,7 +74,7 @@ def _first_step_rate(group: dict[str, Any]) -> float:
     return float(group["lr"]) * (1 + group["momentum"] * group["nesterov"])
 
 
-def _move(parameter: Tensor, group: dict[str, Any], rate: float) -> Tensor:
+def _move(parameter: Tensor, group: dict[str, Any]) -> Tensor:
     assert parameter.grad is not None
     gradient = -parameter.grad if group["maximize"] else parameter.grad
-    return -rate * (gradient + group["weight_decay"] * parameter.detach())
+    return -_first_step_rate(group) * (gradient + group["weight_decay"] * parameter.detach())

@@ -127,6 +127,8 @@ def _batch_parts(config: Config) -> BatchParts:
 
 def _own_module(config: Config, data: FederatedData, recipe: dict[str, Any]) -> LightningModule:
     assert config.model.class_path is not None
+    if config.model.project is not None:
+        raise UserError("model.project cannot reach into your own class; use fl_lightning.models.Projection in it")
     kind = import_class(config.model.class_path, (*MODULES, nn.Module), "model")
     Streams(config.seed).seed_globals("model")
     built = instantiate(kind, config.model.init_args, "model")

@@ -1,3 +1,5 @@
+import random
+import statistics
 from dataclasses import dataclass
 
 import pytest
@@ -6,7 +8,16 @@ from scipy.stats import binom
 from torch.utils.data import DataLoader, TensorDataset
 
 from fl_lightning import Contract, FederatedCallback, Federation, Gaussian, epsilon_of, turn_of
-from fl_lightning.callbacks import DPSGD, ClientDP, DynamicQuantization, FedProx, SecureAggregation, Shuffle
+from fl_lightning.callbacks import (
+    DPSGD,
+    CanaryAudit,
+    ClientDP,
+    DynamicQuantization,
+    FedProx,
+    SecureAggregation,
+    Shuffle,
+)
+from fl_lightning.callbacks.defenses.adaptive_clip import AdaptiveClip
 from fl_lightning.errors import UserError
 from helpers import Plain, Spy, classifier, digits, fit, weights
 
@@ -69,6 +80,7 @@ def test_a_round_with_too_few_senders_releases_nothing_and_costs_nothing(defence
     enough = [notes.summed.clients >= 4 for notes in spy.rounds]
     assert set(enough) == {True, False}
     assert [bool(notes.summed.values.any()) for notes in spy.rounds] == enough
+    assert [not row[f"{dp.key}/called_off"] for row in outcome.history] == enough
     most = max(sum(c in notes.records and ok for notes, ok in zip(spy.rounds, enough, strict=True)) for c in range(5))
     assert outcome.privacy[0].epsilon == pytest.approx(epsilon_of([Gaussian(3, steps=most)], 1e-5), rel=1e-3)
 
@@ -175,3 +187,56 @@ def test_an_adaptive_clip_resumes_bit_for_bit(tmp_path):
 
     run(2)
     assert torch.equal(run(4, resume=tmp_path / "2.ckpt"), run(4))
+
+
+class OnlyTheFirstTrainsTheBody(FederatedCallback):
+    def on_train_start(self, trainer, pl_module):
+        pl_module.net[1].requires_grad_(turn_of(trainer).client == 0)
+
+
+class LastSkips(Plain):
+    def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure=None):
+        if turn_of(self.trainer).client != 4:
+            optimizer.step(optimizer_closure)
+
+
+@pytest.mark.parametrize(
+    ("module", "others", "reason"),
+    [(Plain, [OnlyTheFirstTrainsTheBody()], "different layers"), (LastSkips, [], "took no step")],
+)
+def test_a_missing_share_voids_the_statement(module, others, reason):
+    dp = DPSGD(noise_multiplier=1, noise_at="shared")
+    assert reason in fit(dp, SecureAggregation(), *others, module=module(), steps=1)[1].privacy[0].reason
+
+
+def test_state_at_the_client_is_refused():
+    class Remembers(FederatedCallback):
+        def on_train_end(self, trainer, pl_module):
+            turn_of(trainer).state(self)["last"] = weights(pl_module)
+
+    with pytest.raises(UserError, match="remembers keeps state"):
+        fit(DPSGD(noise_multiplier=1, noise_at="shared"), SecureAggregation(), Remembers(), steps=1)
+
+
+def test_canaries_leave_the_shared_noise_as_it_is():
+    spy, dp = Spy(), ClientDP(noise_multiplier=2, noise_at="shared")
+    fit(dp, SecureAggregation(), CanaryAudit(canaries=50), spy, module=Plain(lr=0), rounds=1)
+    total = spy.rounds[0].summed
+    assert float(total.values.std()) * total.clients == pytest.approx(2, rel=0.06)
+
+
+@pytest.mark.parametrize("quantile", [0.1, 0.9])
+def test_noisy_votes_do_not_drive_the_clip_away(quantile):
+    rng, norms = random.Random(0), [0.1 * 1.1**i for i in range(20)]
+    adaptive = AdaptiveClip(clip=0.25, quantile=quantile, noise=0.8)
+    clips = []
+    for _ in range(1500):
+        votes = [adaptive.vote_weight * adaptive.bound * (1 if norm <= adaptive.clip else -1) for norm in norms]
+        adaptive.follow(statistics.mean(votes) + rng.gauss(0, adaptive.noise * adaptive.bound))
+        clips.append(adaptive.clip)
+    assert statistics.median(clips) == pytest.approx(norms[round(20 * quantile)], rel=0.4)
+
+
+def test_a_quantizer_would_cut_the_vote_off():
+    with pytest.raises(UserError, match="distort the votes"):
+        fit(ClientDP(noise_multiplier=1, clip_quantile=0.8), DynamicQuantization(zoom_in=1, zoom_out=1))
