@@ -1,6 +1,7 @@
 """Loads the classes that a config names by `class_path`. This is the only place where a config runs code."""
 
 import importlib
+import inspect
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +11,10 @@ from fl_lightning.errors import UserError
 
 
 def import_class(class_path: str, base: Any, section: str) -> Any:
-    """Finds `module.Class`, `module:Class` or `file.py:Class`, also in the working folder."""
+    """Finds `module.Class`, `module:Class` or `file.py:Class`, also in the working folder.
+
+    A function that is annotated to return such a class, as torchvision's `resnet18` is, stands for one.
+    """
     module, _, name = class_path.rpartition(":" if ":" in class_path else ".")
     folder = Path.cwd()
     if module.endswith(".py"):
@@ -23,10 +27,19 @@ def import_class(class_path: str, base: Any, section: str) -> Any:
         found = getattr(importlib.import_module(module), name)
     except Exception as error:
         raise UserError(f"{section}.class_path: cannot import {class_path}: {type(error).__name__}: {error}") from error
-    if not (isinstance(found, type) and issubclass(found, base)):
+    built = _returned_by(found) if inspect.isfunction(found) else found
+    if not (isinstance(built, type) and issubclass(built, base)):
         wanted = " or ".join(kind.__name__ for kind in (base if isinstance(base, tuple) else (base,)))
-        raise UserError(f"{section}.class_path: {class_path} is not a subclass of {wanted}")
+        hint = ", nor a function that is annotated to return one" if inspect.isfunction(found) else ""
+        raise UserError(f"{section}.class_path: {class_path} is not a subclass of {wanted}{hint}")
     return found
+
+
+def _returned_by(function: Any) -> Any:
+    try:
+        return inspect.get_annotations(function, eval_str=True).get("return")
+    except (NameError, AttributeError, SyntaxError, TypeError):
+        return None
 
 
 def instantiate(kind: Any, init_args: Mapping[str, Any], section: str) -> Any:

@@ -98,6 +98,7 @@ class ExamineSection(Settings):
     sites: dict[str, str] = setting({}, "For each recorded client, its site's name or number in the data")
     mean: list[float] | None = setting(None, "What training took from pixels in [0, 1], by channel; null: fitted")
     std: list[float] | None = setting(None, "What it then divided them by; null: fitted", above=0)
+    trust_data: bool = setting(False, "Take the data for what was trained on, also where no update confirms that")
     input_shape: list[int] | None = setting(None, "Of one example, where there is no data; null: guessed", at_least=1)
 
     def __post_init__(self) -> None:

@@ -9,6 +9,7 @@ from lightning.fabric import Fabric
 from lightning.pytorch import LightningModule
 
 from fl_lightning.app.config.schema import Config
+from fl_lightning.engine.data.batches import BatchParts
 from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.engine.data.sampling import Batching
 from fl_lightning.recording.format import Entry
@@ -26,6 +27,7 @@ class Case:
         data: Each client's examples, which are none where the config has no data.
         batchings: Each client's local work.
         fabric: The device and the precision.
+        batch_parts: Which parts of a batch are inputs, and which labels.
         remarks: How the data was matched to the recording, for the closing table.
         doubt: Why an attack that finds nothing shows nothing.
     """
@@ -36,6 +38,7 @@ class Case:
     data: FederatedData
     batchings: Sequence[Batching]
     fabric: Fabric
+    batch_parts: BatchParts
     remarks: list[str] = field(default_factory=list)
     doubt: str | None = None
 

@@ -48,18 +48,21 @@ def examine(
     recording = Recording.open(source) if isinstance(source, str) else Recording.of_pair(*source)
 
     from fl_lightning.app.audit.columns import columns_of
-    from fl_lightning.app.examine.assembly import assemble
+    from fl_lightning.app.examine.assembly import assemble, of_client
     from fl_lightning.app.examine.findings import summary_of
-    from fl_lightning.app.examine.host import RecordedFederation
+    from fl_lightning.app.examine.host import RecordedFederation, rounds_to_attack
     from fl_lightning.app.examine.selection import select
 
-    selection = select(config, written.get("callbacks") or {})
+    recording = of_client(recording, config.examine.client)
+    selection = select(config, written.get("callbacks") or {}, rounds_to_attack(recording))
     conditions = gates.parse_conditions(fail_if, config, [*columns_of(selection.attacks)])
-    federation = RecordedFederation(assemble(recording, config, written), config, selection)
+    case = assemble(recording, config, written)
+    with case.batch_parts.applied():
+        federation = RecordedFederation(case, config, selection)
     federation.check_updates()
 
     folder = folder or RunFolder(default_path("examine"))
-    with locked(folder.path):
+    with locked(folder.path), case.batch_parts.applied():
         folder.check_unused()
         write_file(folder.config, to_yaml(written | {"output_dir": None, "record": None}).encode())
         _play(federation, folder)

@@ -4,18 +4,27 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from fl_lightning.app.examine import first_layer
 from fl_lightning.engine.api.layout import FlatModel
-from fl_lightning.engine.data.batches import inputs_of, labels_of, placed
+from fl_lightning.engine.data.batches import labels_of
 from fl_lightning.engine.data.samples import Samples
-from fl_lightning.engine.evaluation import class_labels, logits_of
+from fl_lightning.engine.local.stand_in import StandInTrainer, call_step, loss_of, transferred
 from fl_lightning.engine.metrics import example_losses
+from fl_lightning.engine.outputs import batch_logits, class_labels
+from fl_lightning.models import Classifier
 
 MOST_EXAMPLES = 128
+CLOSE, EXACT = 0.9, 0.9999
+"""Cosines between an update and a gradient. Other X-rays of the same classes reach 0.98: only the second is proof."""
+ADAMS_EPSILON = 1e-8
+
+Prepare = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,7 @@ class Step:
 
 
 class Explainer:
-    """Compares an update with the gradient of some examples. It is 1 for one plain step on exactly those."""
+    """Compares an update with the gradient of some examples."""
 
     def __init__(self, module: LightningModule) -> None:
         self.module = copy.deepcopy(module)
@@ -37,29 +46,88 @@ class Explainer:
             if isinstance(layer, nn.modules.dropout._DropoutNd):
                 layer.eval()
 
-    def cosine(self, step: Step, samples: Samples, prepare: Callable[[Tensor], Tensor] | None = None) -> float:
-        """NaN where the module is no classifier. The inputs first pass through `prepare`."""
-        if (gradient := self._gradient(step, samples, prepare)) is None:
-            return math.nan
-        descent = (step.before - step.after)[: len(gradient)].double()
-        return float(gradient @ descent / (gradient.norm() * descent.norm()).clamp(min=1e-300))
+    def cosine(self, step: Step, samples: Samples, prepare: Prepare | None = None) -> float:
+        """1 for one step of SGD or Adam on exactly these examples, and NaN where they give no gradient.
 
-    def learning_rate(self, step: Step, samples: Samples) -> float:
-        """That of plain SGD, by least squares. It means something only where the cosine is near 1."""
-        gradient = self._gradient(step, samples, None)
-        assert gradient is not None
-        descent = (step.before - step.after)[: len(gradient)].double()
-        return float(gradient @ descent / gradient.square().sum()) / step.steps
+        Values that the update leaves out do not count. Inputs of (inputs, labels) batches first pass through `prepare`.
+        """
+        gradient = self._gradient(step, samples, prepare)
+        return math.nan if gradient is None else self._best_direction(step, gradient)[0]
 
-    def _gradient(self, step: Step, samples: Samples, prepare: Callable[[Tensor], Tensor] | None) -> Tensor | None:
+    def optimizer(self, step: Step, samples: Samples) -> tuple[Literal["sgd", "adam"], float] | None:
+        """The optimizer and its learning rate, by least squares, where one of these two explains the update."""
+        if (gradient := self._gradient(step, samples, None)) is None:
+            return None
+        descent = self._descent(step)
+        for name, direction in _directions(gradient).items():
+            if _cosine(direction, descent) > CLOSE:
+                return name, float(direction @ descent / direction.square().sum()) / step.steps
+        return None
+
+    def scale(self, step: Step, samples: Samples) -> first_layer.Scale | None:
+        """What training did to the examples, where a linear first layer shows it."""
+        named = self.model.layout.named
+        return first_layer.scale_of(named(step.before), named(step.after - step.before), samples.raw())
+
+    def confirms(self, step: Step, samples: Samples) -> bool:
+        """Whether the update holds these examples as they are, or noise, and nothing else that an attack could find."""
+        if (gradient := self._gradient(step, samples, None)) is None:
+            return False
+        cosine, direction = self._best_direction(step, gradient)
+        descent = self._descent(step)
+        rest = descent - direction * (direction @ descent) / direction.square().sum().clamp(min=1e-300)
+        if cosine >= EXACT or self._is_noise(rest):
+            return True
+        # The first layer says nothing of the labels, and wrong ones turn the gradient away.
+        return cosine > 0.5 and (scale := self.scale(step, samples)) is not None and scale.is_identity
+
+    def _best_direction(self, step: Step, gradient: Tensor) -> tuple[float, Tensor]:
+        descent = self._descent(step)
+        directions = [own * (descent != 0) for own in _directions(gradient).values()]
+        return max(((_cosine(own, descent), own) for own in directions), key=lambda pair: pair[0])
+
+    def _descent(self, step: Step) -> Tensor:
+        return (step.before - step.after)[: self.model.layout.trained_size].double()
+
+    def _is_noise(self, vector: Tensor) -> bool:
+        """Whether no layer has a direction that stands out of independent values (Davidson and Szarek 2001)."""
+        shapes, telling = [shape for _, shape in self.model.layout.parameters], False
+        for part, shape in zip(vector.split([math.prod(shape) for shape in shapes]), shapes, strict=True):
+            if len(shape) > 1:
+                matrix = part.view(shape[0], -1)[:512, :4096]
+                edge = 1.02 * sum(map(math.sqrt, matrix.shape)) + 4
+                if torch.linalg.matrix_norm(matrix, 2) > edge * matrix.square().mean().sqrt():
+                    return False
+                telling |= math.sqrt(matrix.numel()) > 1.5 * edge and bool(matrix.any())
+        return telling
+
+    def _gradient(self, step: Step, samples: Samples, prepare: Prepare | None) -> Tensor | None:
         # The gradient halfway along the update stands in for the mean of several steps.
         self.model.load(step.before if step.steps == 1 else (step.before + step.after) / 2)
         spread = torch.linspace(0, len(samples) - 1, min(len(samples), MOST_EXAMPLES)).round().long()
-        batch = placed(samples.raw().batch(spread), self.model.device, self.model.dtype)
-        inputs = inputs_of(batch) if prepare is None else prepare(inputs_of(batch))
-        logits = logits_of(self.module, inputs)
-        if (labels := class_labels(logits, labels_of(batch))) is None or logits is None or not logits.requires_grad:
+        batch = samples.raw().batch(spread)
+        loss = self._loss(batch if prepare is None else (prepare(batch[0]), batch[1]))
+        if loss is None or not loss.requires_grad:
             return None
         trained = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
-        parts = torch.autograd.grad(example_losses(logits, labels).mean(), trained, materialize_grads=True)
-        return torch.cat([part.reshape(-1) for part in parts]).double()
+        parts = torch.autograd.grad(loss, trained, materialize_grads=True)
+        return torch.cat([part.to_dense().reshape(-1) for part in parts]).double()
+
+    def _loss(self, batch: Any) -> Tensor | None:
+        """The module's own. A plain network comes without one, and is taken for a classifier."""
+        with StandInTrainer().driving(self.module):
+            batch = transferred(self.module, batch, device=self.model.device, dtype=self.model.dtype)
+            if not isinstance(self.module, Classifier):
+                return loss_of(call_step(self.module.training_step, batch, 0))
+            logits = batch_logits(self.module, batch)
+        labels = class_labels(logits, labels_of(batch))
+        return None if logits is None or labels is None else example_losses(logits, labels).mean()
+
+
+def _directions(gradient: Tensor) -> dict[Literal["sgd", "adam"], Tensor]:
+    """Where each optimizer's first step goes."""
+    return {"sgd": gradient, "adam": gradient / (gradient.abs() + ADAMS_EPSILON)}
+
+
+def _cosine(first: Tensor, second: Tensor) -> float:
+    return float(first @ second / (first.norm() * second.norm()).clamp(min=1e-300))

@@ -85,5 +85,8 @@ def _limits(federation: RecordedFederation, selection: Selection) -> list[Findin
         reasons.append(f"These need {MIN_PUBLIC + 50} or more held-out examples in the data: {', '.join(lack_data)}")
     if selection.active:
         reasons.append(f"Attacks that take part in training need `audit`: {', '.join(selection.active)}")
+    if selection.rounds and len(selection.rounds) < len(federation.rounds):
+        listed = ", ".join(map(str, selection.rounds[:20])) + ", ..." * (len(selection.rounds) > 20)
+        reasons.append(f"Attacks on single updates take rounds {listed}; callbacks.NAME.rounds chooses others")
     not_run = [Finding("Not run", ".\n".join(reasons) + ".")] if reasons else []
     return [*not_run, Finding("Privacy", "No epsilon is stated, since the training was not seen.")]

@@ -52,6 +52,15 @@ def rounds_of(recording: Recording) -> list[list[Update]]:
     return list(groups.values())
 
 
+def rounds_to_attack(recording: Recording) -> list[int] | None:
+    """Each client's first, the middle one and the last, since a site's settings may change. None: an attack's own."""
+    if recording.is_ours:
+        return None
+    rounds = rounds_of(recording)
+    firsts = {update.entry.client: n for n, updates in reversed(list(enumerate(rounds, 1))) for update in updates}
+    return sorted({*firsts.values(), (len(rounds) + 1) // 2, len(rounds)})
+
+
 class RecordedFederation:
     """Plays a recording through the defences and attacks. It holds one client's tensors at a time."""
 

@@ -1,8 +1,10 @@
 """Gives each client of a foreign recording its own examples, at the scale that it trained on."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import torch
 
 from fl_lightning.app.config.schema import Config
 from fl_lightning.app.examine import normalization, sites
@@ -15,8 +17,8 @@ from fl_lightning.errors import UserError
 from fl_lightning.models import Classifier
 from fl_lightning.recording.reader import Update
 
-CLOSE = 0.9
-"""The cosine above which an update is taken for plain SGD on the examples."""
+LEAST_DECAY = 1e-8
+"""Rounding alone leaves less than this."""
 
 
 def match_data(case: Case, config: Config, written: Mapping[str, Any]) -> None:
@@ -61,26 +63,43 @@ def match_data(case: Case, config: Config, written: Mapping[str, Any]) -> None:
         held, recorded = len(case.data.clients[number]), firsts[client].entry.examples
         if numbers is not None and recorded is not None and recorded != held:
             case.remarks.append(f"Client {client} recorded {recorded} examples, and the data gives it {held}.")
-    _check_fit(case, config, explainer, step_of(firsts[clients[0]]))
+    _describe_fit(case, config, explainer, step_of(firsts[clients[0]]))
+    if case.doubt is None and not config.examine.trust_data:
+        _check_examples(case, explainer, lambda client: step_of(firsts[client]))
 
 
-def _check_fit(case: Case, config: Config, explainer: Explainer, step: Step) -> None:
-    """Says how well the first client's examples explain its update, and takes an unknown learning rate from that."""
-    client, cosine = case.recording.clients[0], explainer.cosine(step, case.data.clients[0])
-    if math.isfinite(cosine):
-        poor = " So either noise hides the gradient, or this is not its data, and then no verdict holds."
+def _describe_fit(case: Case, config: Config, explainer: Explainer, step: Step) -> None:
+    """Says how well the first client's examples explain its update, and takes an unknown optimizer from that."""
+    client, samples = case.recording.clients[0], case.data.clients[0]
+    if math.isfinite(cosine := explainer.cosine(step, samples)):
         case.remarks.append(
             f"The first update of client {client} has a cosine of {cosine:.2f} with its examples' gradient."
-            + poor * (cosine <= normalization.CONVINCING)
         )
-    if (
-        isinstance(case.module, Classifier)
-        and config.client.lr is None
-        and cosine > CLOSE
-        and config.client.optimizer == "sgd"
-    ):
-        config.client.lr = case.module.optimizer_options["lr"] = explainer.learning_rate(step, case.data.clients[0])
-        case.remarks.append(f"That gives a learning rate of {config.client.lr:.3g}.")
+    if not isinstance(case.module, Classifier) or config.client.optimizer != "sgd":
+        return
+    name, rate = explainer.optimizer(step, samples) or ("sgd", None)
+    if name == "adam":
+        config.client.optimizer, case.module.optimizer_class = name, torch.optim.Adam
+        del case.module.optimizer_options["momentum"]
+        case.remarks.append("It is a step of Adam.")
+    if rate is not None and config.client.lr is None:
+        config.client.lr = case.module.optimizer_options["lr"] = rate
+        case.remarks.append(f"That gives a learning rate of {rate:.3g}.")
+    options, scale = case.module.optimizer_options, explainer.scale(step, samples)
+    if scale is not None and scale.decay > LEAST_DECAY and options["lr"] and not options["weight_decay"]:
+        options["weight_decay"] = scale.decay / (options["lr"] * step.steps)
+        case.remarks.append("Its first layer shows weight decay, which the attacks take out.")
+
+
+def _check_examples(case: Case, explainer: Explainer, first_step: Callable[[str], Step]) -> None:
+    """Against other files, another crop or another scale, even an exact reconstruction would score as a failure."""
+    for client, samples in zip(case.recording.clients, case.data.clients, strict=True):
+        if not explainer.confirms(first_step(client), samples):
+            case.doubt = (
+                f"client {client}'s update does not confirm the data (if the files, the order of their classes and the"
+                " preprocessing are surely the training's, set examine.trust_data=true)"
+            )
+            return
 
 
 def _has_our_scale(case: Case, config: Config) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Literal
 
 import torch
 from lightning.pytorch import LightningModule
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from fl_lightning.app.config.schema import Config
 from fl_lightning.app.examine.weights import load_into
 from fl_lightning.app.run import assembly
+from fl_lightning.app.run.input_shape import takes
 from fl_lightning.engine.data.federated import FederatedData, Task
 from fl_lightning.engine.data.samples import ArraySamples
 from fl_lightning.errors import UserError
@@ -48,7 +50,7 @@ def module_without_data(
     if config.model.class_path is not None:
         for data in map(without_examples, shapes):
             module = recorded_module(config, data, state, source, device)
-            if given or (data.task and _takes(module, data.task.input_shape)):
+            if given or (data.task and takes(module, data.task.input_shape)):
                 return module, data
         return recorded_module(config, without_examples(None), state, source, device), without_examples(None)
     misfits = []
@@ -77,6 +79,12 @@ def restore_class_ids(data: FederatedData, state: State) -> bool:
     return numbered
 
 
+def channels_of(state: State) -> Literal[1, 3] | None:
+    """What a first convolution takes. Grey scans are often given to a network for colour."""
+    shape = matrices[0].shape if (matrices := _matrices(state)) else ()
+    return shape[1] if len(shape) == 4 and shape[1] in (1, 3) else None  # type: ignore[return-value]
+
+
 def _matrices(state: State) -> list[Tensor]:
     return [tensor for tensor in state.values() if tensor.ndim >= 2]
 
@@ -99,23 +107,9 @@ def _likely_shapes(matrices: list[Tensor]) -> Iterator[tuple[int, ...]]:
         yield (inputs,)
 
 
-def _takes(module: nn.Module, shape: tuple[int, ...]) -> bool:
-    """Whether a batch of this shape goes through, and gives one row an example."""
-    modes = {layer: layer.training for layer in module.modules()}
-    try:
-        with torch.no_grad():
-            output = module.eval()(next(module.parameters()).new_zeros(2, *shape))
-        return len(getattr(output, "logits", output)) == 2
-    except (AssertionError, NotImplementedError, RuntimeError, TypeError, ValueError):
-        return False
-    finally:
-        for layer, training in modes.items():
-            layer.training = training
-
-
 def _accept_images(network: nn.Module, task: Task | None) -> None:
     """A plain script may flatten its images before the network sees them."""
-    if task is not None and not _takes(network, task.input_shape) and _takes(network, (math.prod(task.input_shape),)):
+    if task is not None and not takes(network, task.input_shape) and takes(network, (math.prod(task.input_shape),)):
         network.register_forward_pre_hook(_flattened)
 
 

@@ -11,14 +11,14 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 from fl_lightning.app.config.schema import ExamineSection
-from fl_lightning.app.examine.explanation import MOST_EXAMPLES, Explainer, Step
+from fl_lightning.app.examine.explanation import EXACT, MOST_EXAMPLES, Explainer, Step
 from fl_lightning.engine.data.batches import inputs_of
 from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.engine.data.samples import Samples, scaled
 from fl_lightning.errors import UserError
 
-CONVINCING, EXACT = 0.3, 0.9999
-"""Cosines between an update and a gradient. Below the first, the update says too little to choose a scale by."""
+CONVINCING = 6.0
+"""An update says enough to choose a scale by if its cosine with a gradient is so many times that of pure noise."""
 MOST_WORK = 10**8
 """Parameters times examples, up to which any mean and deviation are searched for."""
 
@@ -57,7 +57,10 @@ def given(section: ExamineSection, channels: int) -> Normalization | None:
 
 
 def fitted(explainer: Explainer, step: Step, samples: Samples) -> Normalization:
-    """The usual normalization under which the client's images best explain its update."""
+    """The normalization that the first layer shows, or else the one under which the images best explain the update."""
+    if (scale := explainer.scale(step, samples)) is not None:
+        std = 1 / (2 * scale.gain)
+        return Normalization(*(values.round(decimals=5).add(0).tolist() for values in (0.5 - scale.offset * std, std)))
     pixels = (inputs_of(samples.raw().head(1000).whole()) + 1) / 2
     own = Normalization(pixels.mean((0, 2, 3)).tolist(), pixels.std((0, 2, 3)).clamp(min=1e-3).tolist())
     usual = [OURS, Normalization([0.0], [1.0]), Normalization([0.0], [1 / 255]), own]
@@ -65,7 +68,7 @@ def fitted(explainer: Explainer, step: Step, samples: Samples) -> Normalization:
     cosine, best = max(
         ((explainer.cosine(step, samples, option), option) for option in usual), key=lambda pair: pair[0]
     )
-    if not cosine > CONVINCING:
+    if not cosine * math.sqrt(len(step.before)) > CONVINCING:
         return OURS
     cheap = len(samples) <= MOST_EXAMPLES and len(samples) * len(step.before) <= MOST_WORK
     if cosine >= EXACT or step.steps > 1 or not cheap:

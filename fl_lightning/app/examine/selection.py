@@ -25,24 +25,30 @@ class Selection:
         defences: The defences and aggregation rules that work on a finished update.
         active: The keys of the attacks that need to take part in training.
         in_training: The keys of the defences and algorithms that act during it.
+        rounds: Those that attacks on single rounds take, unless the config names the attack.
     """
 
     attacks: list[FederatedCallback] = field(default_factory=list)
     defences: list[FederatedCallback] = field(default_factory=list)
     active: list[str] = field(default_factory=list)
     in_training: list[str] = field(default_factory=list)
+    rounds: list[int] | None = None
 
 
-def select(config: Config, written: Mapping[str, Any]) -> Selection:
-    """`written` is the config's callbacks as they were given: an attack that is null there is left out."""
+def select(config: Config, written: Mapping[str, Any], rounds: list[int] | None = None) -> Selection:
+    """`written` is the config's callbacks as they were given: an attack that is null there is left out.
+
+    The shipped attacks that the config does not name take every client, and `rounds`, as far as they can.
+    """
     attacks = {
         key: section
         for key, section in attack_sections(config).items()
         if key in config.callbacks or key not in written
     }
     for key in attacks.keys() - config.callbacks.keys():
-        attacks[key] = _on_every_client(key, attacks[key])
-    chosen = Selection()
+        attacks[key] = _with(key, attacks[key], client=None)
+        attacks[key] = _with(key, attacks[key], rounds=rounds) if rounds else attacks[key]
+    chosen = Selection(rounds=rounds)
     for callback in build(config, {**config.callbacks, **attacks}):
         contract, takes_part = callback.contract, any(overrides(callback, hook) for hook in ACTIVE_HOOKS)
         takes_part = takes_part or bool(callback.extra_shapes())
@@ -59,9 +65,9 @@ def select(config: Config, written: Mapping[str, Any]) -> Selection:
     return chosen
 
 
-def _on_every_client(key: str, section: dict[str, Any]) -> dict[str, Any]:
-    """A shipped attack's settings with no single victim, if it can do without one."""
+def _with(key: str, section: dict[str, Any], **settings: Any) -> dict[str, Any]:
+    """A shipped attack's settings with these, if it takes them."""
     try:
-        return callback_sections({key: section | {"client": None}}, "callbacks")[key]
+        return callback_sections({key: section | settings}, "callbacks")[key]
     except UserError:
         return section

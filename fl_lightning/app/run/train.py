@@ -76,6 +76,7 @@ def run(config: Config, folder: RunFolder | None, *, name: str = "run", resuming
     from fl_lightning.app.reporters.weights_and_biases import WandbReporter, resolve_mode
     from fl_lightning.app.run import assembly
     from fl_lightning.app.run.fingerprint import check_same_data, fingerprint_of
+    from fl_lightning.app.run.input_shape import check_input_shape
     from fl_lightning.engine.federation import Federation
     from fl_lightning.engine.options import LocalWork
     from fl_lightning.engine.round.composition import Composition
@@ -96,6 +97,7 @@ def run(config: Config, folder: RunFolder | None, *, name: str = "run", resuming
         if folder and resuming:
             check_same_data(folder, fingerprint, config.data.class_path or config.data.root)
         module = assembly.build_module(config, data, fabric.device)
+        check_input_shape(config, module, data)
         federation = Federation(
             **values_of(config.federation),
             **values_of(config.client, LocalWork),

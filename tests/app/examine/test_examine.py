@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fl_lightning import UserError
+from fl_lightning import ArraySamples, UserError
+from fl_lightning.app.examine.first_layer import scale_of
 from fl_lightning.app.examine.weights import own_names
 from fl_lightning.datamodules import NamedDataModule
 from fl_lightning.recording import Recorder
@@ -86,6 +87,91 @@ def test_a_plain_step_is_scored_in_the_users_own_normalization(mean, std, few_di
     assert status == 1 and (found["analytic_inversion/images"], found["analytic_inversion/recovered"]) == (3, 1), output
     assert "cosine of 1.00" in found["findings"][1]["text"] and "learning rate of 0.05" in found["findings"][1]["text"]
     assert "inputs to a curious server" in Path("out/report.html").read_text(encoding="utf-8")
+
+
+def noisy(update):
+    return update + 0.2 * torch.randn_like(update)
+
+
+@pytest.mark.parametrize(
+    ("habits", "verdict", "remark"),
+    [
+        ({"seen": lambda x: x.flip(-1)}, "failed", "does not confirm the data"),
+        ({"seen": lambda x: x.roll(1, 1), "sent": lambda update: update + 1e-4 * noisy(0 * update)}, "failed", "trust"),
+        ({"sent": noisy}, "not broken by these attacks", "cosine of 0.0"),
+        ({"optimizer": lambda own: torch.optim.Adam(own, 0.002)}, "not broken by these attacks", "step of Adam"),
+        (
+            {"seen": lambda x: (x - 0.3) / 0.2, "optimizer": lambda own: torch.optim.SGD(own, 0.001, 0.9, 0, 0.01)},
+            "leaks",
+            "examine.mean=[0.3] examine.std=[0.2]",
+        ),
+    ],
+    ids=["augmented", "other images", "noised", "adam", "several steps with decay"],
+)
+def test_nothing_passes_against_data_that_the_update_does_not_confirm(habits, verdict, remark, few_digits, cli):
+    command, (images, labels) = saved_pair(*few_digits), map(torch.tensor, few_digits)
+    network = runpy.run_path("strangers_network.py")["Net"]()
+    network.load_state_dict(before := torch.load("a.pt"))
+    optimizer = habits.get("optimizer", lambda own: torch.optim.SGD(own, 0.05))(network.parameters())
+    for batch in [[0, 1], [2], [1, 2]] if verdict == "leaks" else [[0, 1, 2]]:
+        optimizer.zero_grad()
+        F.cross_entropy(network(habits.get("seen", abs)(images[batch] / 255).flatten(1)), labels[batch]).backward()
+        optimizer.step()
+    sent = habits.get("sent", torch.clone)
+    torch.save({name: before[name] + sent(own - before[name]) for name, own in network.state_dict().items()}, "b.pt")
+    command += "data.name=npz", "data.root=site.npz", NO_SEARCH, "--fail-if", "leaks:analytic_inversion"
+    status, output = cli(*command)
+    assert summary("out")["attacks"][0]["verdict"] == verdict, output
+    assert status == (verdict in ("failed", "leaks"))
+    assert remark in summary("out")["findings"][1]["text"]
+    if remark == "trust":
+        assert cli(*command, "examine.trust_data=true", "output_dir=trusted")[0] == 0
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_the_first_layer_gives_the_scale_of_one_batch_among_many_images(channels):
+    images, network = torch.rand(300, channels, 6, 6), nn.Sequential(nn.Flatten(), nn.Linear(36 * channels, 20))
+    gain, offset = torch.rand(channels) + 1, torch.randn(channels)
+    network(images[100:104] * gain.view(-1, 1, 1) + offset.view(-1, 1, 1)).tanh().square().sum().backward()
+    weights = network.state_dict()
+    update = {name: -0.1 * parameter.grad for name, parameter in network.named_parameters()}
+    scale = scale_of(weights, update, ArraySamples.of(images, torch.zeros(300)))
+    assert torch.allclose(torch.stack(scale[:2]).float(), torch.stack([gain, offset]), atol=1e-3)
+    assert scale_of(weights, update, ArraySamples.of(images[102:], torch.zeros(198))) is None
+
+
+def test_a_site_that_drops_its_noise_in_the_last_round_leaks(few_digits, cli):
+    saved_pair(*few_digits)
+    before, after = torch.load("a.pt"), {n.removeprefix("module."): own for n, own in torch.load("b.pt").items()}
+    for number in (1, 2, 3, 4):
+        sent = after if number == 4 else {name: noisy(own) for name, own in after.items()}
+        Recorder("rec").add(round=number, client="east", before=before, after=sent)
+    options = "data.name=npz", "data.root=site.npz", "examine.mean=0.0", "examine.std=1.0", "output_dir=out"
+    status, output = cli("examine", "rec", OWN_MODEL, *ONE_ATTACK, *options, "--fail-if", "leaks:analytic_inversion")
+    assert (status, summary("out")["analytic_inversion/worst/recovered"]) == (1, 1), output
+    assert "take rounds 1, 2, 4" in summary("out")["findings"][-2]["text"]
+
+
+def test_a_function_may_build_the_network_and_grey_files_fit_one_for_colour(few_digits, cli):
+    np.savez("site.npz", images=few_digits[0], labels=few_digits[1])
+    Path("factory.py").write_text(
+        "from torch import nn\n\n\ndef build() -> nn.Module:\n"
+        "    return nn.Sequential(nn.Conv2d(3, 2, 3), nn.Flatten(), nn.Linear(72, 10))\n"
+    )
+    network = runpy.run_path("factory.py")["build"]()
+    torch.save(network.state_dict(), "a.pt")
+    inputs = torch.tensor(few_digits[0])[:, None].expand(-1, 3, -1, -1) / 255
+    F.cross_entropy(network(inputs), torch.tensor(few_digits[1])).backward()
+    torch.optim.SGD(network.parameters(), lr=0.05).step()
+    torch.save(network.state_dict(), "b.pt")
+    own = "model.class_path=factory.py:build", "data.name=npz", "data.root=site.npz"
+    command = "examine", "--before", "a.pt", "--after", "b.pt", *own, *ONE_ATTACK, NO_SEARCH
+    assert cli(*command, "output_dir=out")[0] == 0
+    assert "cosine of 1.00" in summary("out")["findings"][1]["text"]
+    np.savez("more.npz", images=np.arange(50 * 64).reshape(50, 8, 8), labels=np.arange(50) % 2)
+    for arguments in ((*command, "data.image_size=9"), ("train", *own, "data.root=more.npz")):
+        status, output = cli(*arguments)
+        assert status == 2 and "data.channels and data.image_size change that" in output, output
 
 
 def test_ten_x_rays_come_back_from_one_step(real_data, cli):
