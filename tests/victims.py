@@ -11,9 +11,10 @@ from helpers import fit
 
 
 class Network(LightningModule):
-    def __init__(self, *layers, loss=F.cross_entropy, **sgd):
+    def __init__(self, *layers, loss=F.cross_entropy, optimizer=torch.optim.SGD, **options):
         super().__init__()
-        self.net, self.loss, self.sgd = nn.Sequential(*layers), loss, {"lr": 0.1} | sgd
+        self.net, self.loss = nn.Sequential(*layers), loss
+        self.optimizer_class, self.options = optimizer, {"lr": 0.1} | options
 
     def forward(self, x):
         return self.net(x)
@@ -22,7 +23,7 @@ class Network(LightningModule):
         return self.loss(self(batch[0]), batch[1])
 
     def configure_optimizers(self):
-        return torch.optim.SGD([weight for weight in self.parameters() if weight.requires_grad], **self.sgd)
+        return self.optimizer_class([weight for weight in self.parameters() if weight.requires_grad], **self.options)
 
 
 def wide(inputs=64, classes=10, **options):

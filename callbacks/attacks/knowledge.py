@@ -10,6 +10,8 @@ from torch import Tensor
 
 from fl_lightning import ArraySamples, NotApplicableError, Samples, Setup, UserError, inputs_of
 
+WHITENING_FLOOR = 0.2
+"""Added to each direction's public variance, as a share of the mean variance."""
 MOST_STEPS = 200
 """The most steps of an optimizer that are played through."""
 
@@ -44,6 +46,18 @@ class PixelRange:
         return self.to_unit(inputs_of(samples.raw().whole()).float().cpu()).clamp(0, 1)
 
 
+class Whitening:
+    """Makes what all inputs share count for no more than what sets one apart."""
+
+    def __init__(self, public: Tensor) -> None:
+        _, values, self.axes = torch.linalg.svd(public / len(public) ** 0.5, full_matrices=False)
+        floor = WHITENING_FLOOR * public.var(0).mean() + 1e-12
+        self.shrinkage = 1 - (floor / (values.square() + floor)).sqrt()
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return rows - ((rows @ self.axes.T) * self.shrinkage) @ self.axes
+
+
 def public_if_any(setup: Setup) -> Samples | None:
     """The public split, for an attack that also works without one."""
     try:
@@ -72,6 +86,11 @@ class Response:
     """The move over the gradient, while they are proportional."""
     linear_up_to: float
     """Adam's move stops being proportional once the gradient nears its eps, and then shows only signs."""
+
+    @property
+    def shows_signs(self) -> bool:
+        """Whether an ordinary gradient leaves little but its signs in the update."""
+        return self.linear_up_to < 1e-7
 
     @classmethod
     def of(cls, optimizer: torch.optim.Optimizer, steps: int) -> Self:

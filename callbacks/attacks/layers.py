@@ -1,5 +1,6 @@
 """Finds the layers of any module that give its inputs away, and how the inputs reach them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -58,12 +59,23 @@ class Layers:
         by_example = [
             call for call in calls if call.name in dense and call.inputs.numel() == count * call.layer.in_features
         ]
+        while by_example and _is_side_branch(by_example[0].layer, [call.layer for call in by_example[1:]]):
+            by_example = by_example[1:]
         logits = by_example[-1].outputs.reshape(count, -1) if by_example else None
         return cls(
             tuple(dict.fromkeys(dense[call.name] for call in by_example)),
             logits is not None and labels_for(logits, labels_of(model.prepared(batch))) is not None,
             {name: weight for name, weight in embeddings.items() if name in used},
         )
+
+
+def _is_side_branch(layer: nn.Linear, later: Sequence[nn.Linear]) -> bool:
+    """Such as a squeeze-and-excitation gate, which sees far less of an example than a later layer does."""
+    return any(
+        other.in_features > max(layer.in_features, layer.out_features) * 2
+        and other.weight.numel() > layer.weight.numel()
+        for other in later
+    )
 
 
 def labels_for(logits: Tensor, labels: Tensor | None) -> Tensor | None:

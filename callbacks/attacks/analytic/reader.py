@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fl_lightning import Samples, Setup, Stream, labels_of, preview_optimizer
-from fl_lightning.callbacks.attacks.analytic import labels, rows, sparsity, tokens
+from fl_lightning.callbacks.attacks.analytic import components, labels, rows, sparsity, tokens
 from fl_lightning.callbacks.attacks.analytic.labels import ClassCounts
-from fl_lightning.callbacks.attacks.knowledge import decay_of, steady_gain
+from fl_lightning.callbacks.attacks.knowledge import Response, decay_of, steady_gain
 from fl_lightning.callbacks.attacks.layers import Dense, Layers, labels_for
 from fl_lightning.callbacks.attacks.model_copy import BATCH_SIZE, ModelCopy
 from fl_lightning.callbacks.attacks.observations import Observation
@@ -63,7 +63,7 @@ class UpdateReader:
         increment = seen.increment - decay_of(optimizer, seen.weights, seen.work.steps).to(seen.increment)
         named, found = self.setup.layout.named(increment), {}
         if self.layers.dense:
-            found = self._inputs(model, seen, named, stream)
+            found = self._inputs(model, seen, named, stream, signs=Response.of(optimizer, 1).shows_signs)
         if self.layers.classifies:
             found["labels"] = self._labels(model, seen, named, steady_gain(optimizer, seen.work.steps))
         return Reading(
@@ -84,22 +84,31 @@ class UpdateReader:
             update = rows.with_row_factors(update, public, weights)
         return update, weights
 
-    def _inputs(self, model: ModelCopy, seen: Observation, named: dict[str, Tensor], stream: Stream) -> dict:
+    def _inputs(
+        self, model: ModelCopy, seen: Observation, named: dict[str, Tensor], stream: Stream, *, signs: bool
+    ) -> dict:
         layer, is_last = self.layers.dense[0], len(self.layers.dense) == 1
         public = None if self.public is None else model.layer_inputs(layer.name, self.public).double()
-        update, weights = self._matrices(layer, seen, named, public)
+        in_rows = public.sign() if signs and public is not None else public
+        update, weights = self._matrices(layer, seen, named, in_rows)
         states = torch.stack([weights, weights + layer.matrix(named)] if seen.work.steps > 1 else [weights])
         # A Poisson batch may be larger than its mean.
         examples = math.ceil(seen.examples + 3 * math.sqrt(seen.examples)) if seen.work.poisson else seen.examples
-        searches = 0 if is_last and examples > 1 else self.searches
-        ratios = rows.row_ratios(update, public)
+        searches = 0 if signs or (is_last and examples > 1) else self.searches
+        ratios = rows.row_ratios(update, in_rows)
         separated = sparsity.separate(update, states, examples, stream, searches=searches, most=self.most)
-        ranked = [ratios.repeated, *([separated.inputs] if separated else [])]
-        ranked += [rows.class_directions(update, public)] if is_last and public is not None else []
-        guesses = min(seen.examples, len(update)) + (len(separated.inputs) if separated else 0)
         if exact := separated is not None and separated.exact:
             ranked, guesses = [separated.inputs, ratios.repeated], len(separated.inputs)
+        else:
+            unmixed = [separated.inputs] if separated else []
+            if self.searches and in_rows is not None and seen.examples <= self.most:
+                unmixed.append(components.independent_inputs(update, in_rows, seen.examples, stream))
+            ranked = [ratios.repeated, *unmixed]
+            ranked += [rows.class_directions(update, in_rows)] if is_last and in_rows is not None else []
+            guesses = min(seen.examples, len(update)) + sum(map(len, unmixed))
         vectors = torch.cat([*ranked, ratios.others])[: max(CANDIDATES_PER_EXAMPLE * seen.examples, guesses)]
+        if signs and public is not None:
+            vectors = rows.from_signs(vectors, public)
         return {"vectors": vectors, "guesses": min(guesses, len(vectors)), "exact": exact}
 
     def _labels(self, model: ModelCopy, seen: Observation, named: dict[str, Tensor], gain: float) -> labels.ClassCounts:

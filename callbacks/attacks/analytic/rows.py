@@ -43,6 +43,12 @@ def constant_direction(public: Tensor) -> Tensor:
     return public.T @ torch.linalg.solve(gram + ridge, torch.ones_like(gram[0]))
 
 
+def idle_rows(update: Tensor) -> Tensor:
+    """Those whose unit never fired. They are all zeros, or all one value after a quantizer."""
+    spreads = update.std(1, correction=0)
+    return spreads <= 1e-6 * update.abs().amax(1) + 1e-12 * spreads.max()
+
+
 def row_ratios(update: Tensor, public: Tensor | None) -> Ratios:
     """Each row over its bias's increment, which is an input exactly where one example alone fired the unit.
 
@@ -50,9 +56,7 @@ def row_ratios(update: Tensor, public: Tensor | None) -> Ratios:
         update: The weight's increment, with the bias's as a last column.
         public: What the layer gets from public examples.
     """
-    # An idle row is all zeros, or all one value after a quantizer.
-    spreads = update.std(1, correction=0)
-    rows = update[(spreads > 1e-6 * spreads.max()) & (update[:, -1] != 0)]
+    rows = update[~idle_rows(update) & (update[:, -1] != 0)]
     ratios = (rows[:, :-1] / rows[:, -1:]).nan_to_num(0, 0, 0)
     if not len(ratios):
         return Ratios(ratios, ratios)
@@ -82,9 +86,23 @@ def _by_plausibility(ratios: Tensor, public: Tensor | None) -> Tensor:
     return torch.where(strays > OUT_OF_RANGE, strays, -distances).argsort(stable=True)
 
 
+def from_signs(ratios: Tensor, public: Tensor) -> Tensor:
+    """Under Adam a ratio holds an input's signs. Where those are unusual, the input lies on that side of the mean."""
+    return _at_usual_distance((ratios.clamp(-1, 1) - public.sign().mean(0)) * public.std(0, correction=0), public)
+
+
+def from_deviations(update: Tensor, weights: Tensor, public: Tensor) -> Tensor:
+    """Before BatchNorm, a row holds an input less its batch's mean, on the side that makes the unit fire."""
+    away = update[:, :-1] * (update[:, :-1] * weights[:, :-1]).sum(1, keepdim=True).sign()
+    return _distinct_first(_at_usual_distance(away[away.any(1)], public), public)
+
+
 def class_directions(update: Tensor, public: Tensor) -> Tensor:
     """For a last layer, whose rows no ReLU thins out: where each class's examples lie from the mean input."""
+    away = update[:, :-1] - update[:, -1:] * public.mean(0)
+    return _at_usual_distance(away[away.norm(dim=1).argsort(descending=True, stable=True)], public)
+
+
+def _at_usual_distance(away: Tensor, public: Tensor) -> Tensor:
     mean = public.mean(0)
-    away = update[:, :-1] - update[:, -1:] * mean
-    away = away[away.norm(dim=1).argsort(descending=True, stable=True)]
     return mean + F.normalize(away, dim=1, eps=1e-300) * (public - mean).norm(dim=1).mean()

@@ -2,7 +2,8 @@
 
 The update of B examples is D^T X, with their inputs in the rows of X and their output gradients in those of D. Its
 singular vectors give both up to a B x B matrix. The right one makes D zero wherever the inputs that it implies switch
-a unit off. That matrix is found by maximum likelihood, and then made exact by solving for those zeros.
+a unit off. Inputs that are alone in a row are taken out first. For the rest, that matrix is found by maximum
+likelihood, and then made exact by solving for those zeros.
 """
 
 import math
@@ -18,6 +19,9 @@ from fl_lightning import Stream
 STARTS, ITERATIONS, LEARNING_RATE = 6, 350, 0.15
 ZERO_WIDTH, GATE_WIDTH = (0.5, 0.05), (0.55, 0.05)
 """What counts as zero, and how soft a unit's threshold is: at the start of a search and at its end."""
+MOST_TRIED = 512
+LEFT_OVER = 1e-3
+"""A row that shrinks to this share of its length, once the known inputs are taken out, holds nothing else."""
 UNITS_PER_EXAMPLE = 3
 """With fewer active units than this, too few zeros are left to tell the examples apart."""
 
@@ -54,6 +58,8 @@ class _Factors:
         if values[:rank].square().sum() < 0.95 * values.square().sum():
             return None
         right = right[:rank]
+        if right[:, -1].norm() < 1e-6:
+            return None
         return cls(F.normalize(update[active], dim=1) @ right.T, right, states[:, active] @ right.T)
 
     def pre_activations(self, coefficients: Tensor) -> Tensor:
@@ -79,9 +85,48 @@ def separate(
         searches: How often to start afresh, until two starts agree.
         most: The most examples that are worth the search's time.
     """
-    factors = _Factors.of(update, states, examples, most) if searches else None
-    if factors is None or factors.right[:, -1].norm() < 1e-6:
-        return None
+    known, lengths = update[:0, :-1], update.norm(dim=1)
+    while searches and (factors := _Factors.of(update, states, examples - len(known), most)):
+        inputs, duals = _alone_in_a_row(factors)
+        if not len(inputs):
+            rest = _searched(factors, stream, searches)
+            return Separated(torch.cat([known, rest.inputs]), rest.exact)
+        # Without these examples, further ones are alone in their rows.
+        known, update = torch.cat([known, inputs[:, :-1]]), update - update @ duals.T @ inputs
+        update = update * (update.norm(dim=1) > LEFT_OVER * lengths)[:, None]
+    return Separated(known, exact=len(known) == examples or not update.any()) if len(known) else None
+
+
+def _alone_in_a_row(factors: _Factors) -> tuple[Tensor, Tensor]:
+    """The inputs that some row is a multiple of, and for each the vector that reads its share off any row.
+
+    That share is zero in every row whose unit the input switches off. For a mixture, no vector gives those zeros.
+    """
+    left, rank = factors.left, len(factors.right)
+    if rank == 1:
+        return factors.right[:0], factors.right[:0]
+    coefficients = (left / (left @ factors.right[:, -1])[:, None]).nan_to_num(0, 0, 0)
+    directions = F.normalize(coefficients, dim=1)
+    repeats = (torch.cdist(directions, directions) < 1e-4).sum(1)
+    tried = repeats.argsort(descending=True, stable=True)[:MOST_TRIED]
+    coefficients, off = coefficients[tried], factors.pre_activations(coefficients[tried]) < 0
+    grams = off.double() @ (left[:, :, None] * left[:, None]).flatten(1)
+    values, vectors = torch.linalg.eigh(grams.view(-1, rank, rank))
+    duals = vectors[..., 0]
+    shares = (duals @ left.T).abs()
+    fires_as_implied = ((shares < 1e-3 * shares.amax(1, keepdim=True)) == off).all(1)
+    one_vector_fits = (values[:, 0] < 1e-5 * values[:, 1]) & (values[:, 1] > 1e-9) & (off.sum(1) > rank)
+    sure = one_vector_fits & (fires_as_implied | (repeats[tried] > 1))
+    coefficients, duals = coefficients[sure], duals[sure]
+    first = ~((duals @ duals.T).abs() > 1 - 1e-6).tril(-1).any(1)
+    coefficients, duals = coefficients[first], duals[first]
+    duals = duals / (duals * coefficients).sum(1, keepdim=True)
+    # An input has no share of another, so one that seems to is a mixture after all.
+    pure = (coefficients @ duals.T - torch.eye(len(duals))).abs().sum(1) < 0.02
+    return coefficients[pure] @ factors.right, duals[pure] @ factors.right
+
+
+def _searched(factors: _Factors, stream: Stream, searches: int) -> Separated:
     if len(factors.right) == 1:
         return Separated(factors.right[:, :-1] / factors.right[:, -1:], exact=True)
     found, agreed = [], False

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fl_lightning import Samples, Setup, Stream, preview_optimizer
-from fl_lightning.callbacks.attacks.knowledge import decay_of
+from fl_lightning.callbacks.attacks.knowledge import Response, Whitening, decay_of
 from fl_lightning.callbacks.attacks.layers import Dense
 from fl_lightning.callbacks.attacks.membership import updates
 from fl_lightning.callbacks.attacks.membership.final_model import Confidences
@@ -91,9 +91,9 @@ class UpdateAttacker:
             return
         model = ModelCopy(self.setup, whole.typical_weights, self.public)
         increments = [part.increment for part in seen[1:] or seen]
-        evidence.add(
-            "gradient", targets.scores(updates.whitened_gradient(model, self.public, increments, stream), clients)
-        )
+        signs = Response.of(preview_optimizer(model.module, whole.work)[0], 1).shows_signs
+        score = updates.whitened_gradient(model, self.public, increments, stream, signs=signs)
+        evidence.add("gradient", targets.scores(score, clients))
         if self.layer is not None and self._whitening is None:
             whitening = self._whitening_of(self.layer, model)
             rows = torch.cat([whitening(self._rows(part)) for part in seen[1:] or seen])
@@ -110,7 +110,7 @@ class UpdateAttacker:
     def _row_space(
         self,
         model: ModelCopy,
-        whitening: updates.Whitening,
+        whitening: Whitening,
         rows: Tensor,
         members: int,
         targets: Targets,
@@ -130,8 +130,8 @@ class UpdateAttacker:
         # Late rounds' small updates say as much as the first ones.
         return rows / rows.norm().clamp(min=1e-300)
 
-    def _whitening_of(self, layer: Dense, model: ModelCopy | None = None) -> updates.Whitening:
-        return updates.Whitening((model or self._first_model).layer_inputs(layer.name, self.public).double())
+    def _whitening_of(self, layer: Dense, model: ModelCopy | None = None) -> Whitening:
+        return Whitening((model or self._first_model).layer_inputs(layer.name, self.public).double())
 
     def _gets_fixed_inputs(self, layer: Dense) -> bool:
         """Whether nothing in front of the layer is trained."""

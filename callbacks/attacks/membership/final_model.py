@@ -67,7 +67,7 @@ class Confidences:
 def train_reference(setup: Setup, public: Samples, stream: Stream) -> Tensor:
     """A model that has seen public examples alone, and so shows how hard each example is (Watson et al. 2022)."""
     model = ModelCopy(setup, setup.initial, as_trained=True)
-    optimizer = torch.optim.Adam(model.trained.values(), lr=3e-3)
+    optimizer = torch.optim.Adam(model.trained.values(), lr=3e-3, fused=model.device.type in ("cpu", "cuda"))
     with torch.enable_grad(), model.stepping() as loss:
         for _ in range(REFERENCE_STEPS):
             value = loss(model.prepared(public.batch(stream.permutation(len(public))[:REFERENCE_BATCH])))

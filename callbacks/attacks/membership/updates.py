@@ -9,23 +9,9 @@ from torch import Tensor
 from fl_lightning import Samples, Stream
 from fl_lightning.callbacks.attacks.model_copy import ModelCopy
 
-WHITENING_FLOOR = 0.2
-"""Added to each direction's public variance, as a share of the mean variance."""
 MOST_ROWS = 1024
 PUBLIC_GRADIENTS, RIDGE = 300, 1e-3
 MOST_COORDINATES = 2**17
-
-
-class Whitening:
-    """Makes what all inputs share count for no more than what sets one apart."""
-
-    def __init__(self, public: Tensor) -> None:
-        _, values, self.axes = torch.linalg.svd(public / len(public) ** 0.5, full_matrices=False)
-        floor = WHITENING_FLOOR * public.var(0).mean() + 1e-12
-        self.shrinkage = 1 - (floor / (values.square() + floor)).sqrt()
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        return rows - ((rows @ self.axes.T) * self.shrinkage) @ self.axes
 
 
 def principal_rows(rows: Tensor, most: int) -> Tensor:
@@ -51,7 +37,7 @@ def row_space(rows: Tensor, members: int) -> Callable[[Tensor], Tensor]:
 
 
 def whitened_gradient(
-    model: ModelCopy, public: Samples, increments: Sequence[Tensor], stream: Stream
+    model: ModelCopy, public: Samples, increments: Sequence[Tensor], stream: Stream, *, signs: bool
 ) -> Callable[[Samples], Tensor]:
     """Scores an example by the cosine of its gradient with the update, once both are rid of what public ones explain.
 
@@ -60,12 +46,17 @@ def whitened_gradient(
         public: Examples that are no members.
         increments: The update, or several of which any may hold the example.
         stream: Picks coordinates of a large model.
+        signs: Whether the optimizer has divided each coordinate by its size already, as Adam does.
     """
     size = sum(map(torch.numel, model.trained.values()))
     coordinates = (
         stream.permutation(size)[:MOST_COORDINATES].to(model.device) if size > MOST_COORDINATES else slice(size)
     )
     known = torch.cat(list(model.gradients(public.head(PUBLIC_GRADIENTS), coordinates))).float().nan_to_num(0, 0, 0)
+    sizes = known.square().mean(0)
+    # A weight that few examples move says more about each of them.
+    scales = (sizes + 0.01 * sizes.median() + 1e-6 * sizes.mean() + 1e-30).rsqrt()
+    known = known * scales
     gram = (known @ known.T).double().cpu()
     identity = torch.eye(len(gram), dtype=gram.dtype)
     inverse = torch.linalg.inv(gram + (RIDGE * gram.diagonal().mean() + 1e-30) * identity)
@@ -74,10 +65,10 @@ def whitened_gradient(
         return rows - ((rows @ known.T).cpu().double() @ inverse).to(known) @ known
 
     descents = torch.stack([-F.normalize(step.to(model.device)[coordinates], dim=0, eps=1e-300) for step in increments])
-    descents = F.normalize(unexplained(descents.float()), dim=1)
+    descents = F.normalize(unexplained(F.normalize(descents.float() * (1 if signs else scales), dim=1)), dim=1)
 
     def score(samples: Samples) -> Tensor:
-        parts = (F.normalize(part.float(), dim=1, eps=1e-30) for part in model.gradients(samples, coordinates))
+        parts = (F.normalize(part.float() * scales, dim=1, eps=1e-30) for part in model.gradients(samples, coordinates))
         return torch.cat([(F.normalize(unexplained(part), dim=1) @ descents.T).amax(1).cpu() for part in parts])
 
     return score

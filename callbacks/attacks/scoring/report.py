@@ -70,6 +70,8 @@ class LeakReport:
         best = max(results, key=lambda result: _rank(result.every))
         scores = self._scores(scoring, best, subject, crowd, max(result.floor for result in results))
         metrics = self._metrics(results, scores, subject) | {"attacker": best.attempt.name}
+        if not decoys:
+            metrics["no_decoys"] = 1
         if reason := self._refutation(scoring, best, crowd):
             metrics["refutation"] = reason
         if not self.worst or _severity(metrics) >= _severity(self.worst):
@@ -157,6 +159,8 @@ def result_of(
     verdict = Verdict.LEAKS if own["worst/leaks"] else Verdict.NOT_BROKEN
     if verdict is Verdict.NOT_BROKEN and own.get("diverged"):
         verdict, detail = Verdict.FAILED, f"some of the attack's settings diverged; the others: {detail}"
+    elif verdict is Verdict.NOT_BROKEN and own.get("no_decoys") and picked > chance:
+        verdict, detail = Verdict.FAILED, f"{detail}; to judge that, it needs held-out examples as decoys"
     return guarantees.with_refutation(
         result(verdict=verdict, amount=max(rebuilt, picked), floor=chance, detail=detail), own
     )

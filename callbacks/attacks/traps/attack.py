@@ -27,7 +27,7 @@ from fl_lightning import (
 )
 from fl_lightning.callbacks.attacks.analytic import rows
 from fl_lightning.callbacks.attacks.analytic.scorer import subject_of
-from fl_lightning.callbacks.attacks.knowledge import PixelRange, are_images, decay_of, steady_gain
+from fl_lightning.callbacks.attacks.knowledge import PixelRange, Response, are_images, decay_of, steady_gain
 from fl_lightning.callbacks.attacks.layers import Layers
 from fl_lightning.callbacks.attacks.model_copy import ModelCopy
 from fl_lightning.callbacks.attacks.observations import examples_in
@@ -82,23 +82,27 @@ class TrapWeights(ReconstructionAttack):
         if server.round not in self.rounds or not server.real_clients:
             return None
         victim = self.client if self.client in server.real_clients else server.real_clients[0]
-        builder = TrapBuilder.best(self._setup, self._layers, self._public, server.streams.shared(self.key))
-        work, subject, attempts = probe.batchings[victim], self._subject(builder), []
-        optimizer = preview_optimizer(builder.model.module, work)[0]
-        traps = builder.traps(examples_in(work), work.steps)
+        work, stream = probe.batchings[victim], server.streams.shared(self.key)
+        optimizer = preview_optimizer(self._setup.build(server.weights), work)[0]
+        builder = TrapBuilder.best(self._setup, self._layers, self._public, stream, Response.of(optimizer, work.steps))
+        subject, attempts = self._subject(builder), []
+        noisy = bool(server.announced.get("gradient_noise"))
+        traps, others = builder.traps(examples_in(work), work.steps, noisy=noisy), builder.switched_off(noisy=noisy)
         if "range" in server.announced:
             # An example counts in a mean over its batch, and the builder measures a mean over all of them.
             reach = 0.7 * server.announced["range"] / steady_gain(optimizer, 1) * work.batch_size / examples_in(work)
             traps += builder.fitted(examples_in(work), reach)
         for trap in traps:
             try:
-                mean = probe.replay(trap.name, partial(_send, victim, trap.weights, builder.switched_off()))
+                mean = probe.replay(trap.name, partial(_send, victim, trap.weights, others))
             except DivergedError as error:
                 log.warning("%s: the %s setting broke its own replay (%s).", self.key, trap.name, error)
                 attempts.append(Attempt(trap.name, {}))
                 continue
-            decay = decay_of(optimizer, trap.weights, work.steps)
-            vectors = self._read(trap, self._victims_rows(mean, decay, server.share(victim)), builder.features)
+            share = server.share(victim)
+            decay = share * decay_of(optimizer, trap.weights, work.steps)
+            decay += (1 - share) * decay_of(optimizer, others, work.steps)
+            vectors = self._read(trap, self._victims_rows(mean, decay, share), builder)
             owners = server.real_clients if trap.kind == "plain" else [victim]
             attempts.append(Attempt(trap.name, {victim: _candidates(subject.scaled(vectors), work, owners)}, trap.name))
         return attempts, subject
@@ -111,15 +115,19 @@ class TrapWeights(ReconstructionAttack):
         return subject if decode is None else replace(images, scaled=lambda vectors: images.scaled(decode(vectors)))
 
     def _victims_rows(self, mean: MeanUpdate, decay: Tensor, share: float) -> Tensor:
-        increment = torch.cat([mean.values, mean.buffers]) - share * decay
+        increment = torch.cat([mean.values, mean.buffers]) - decay
         update = self._layers.dense[0].matrix(self._setup.layout.named(increment))
         # A quantizer has no level at zero, so the others add an offset. A row that nobody filled shows it.
-        spreads = update.std(1, correction=0)
-        idle = spreads <= 1e-6 * spreads.max()
+        idle = rows.idle_rows(update)
         return update - (1 - share) * update[idle].mean() if idle.any() else update
 
-    def _read(self, trap: Trap, update: Tensor, public: Tensor) -> Tensor:
+    def _read(self, trap: Trap, update: Tensor, builder: TrapBuilder) -> Tensor:
         """Candidates for the layer's inputs, the most trusted first."""
+        public = builder.features
+        if builder.norm is not None and builder.norm.over_batch:
+            return rows.from_deviations(
+                update, self._layers.dense[0].matrix(self._setup.layout.named(trap.weights)), public
+            )
         if self._layers.dense[0].bias is None:
             update = rows.with_row_factors(update, public, update)
         if trap.kind == "cumulative":

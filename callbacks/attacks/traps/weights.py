@@ -4,18 +4,27 @@ import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fl_lightning import Samples, Setup, Stream, inputs_of
 from fl_lightning.callbacks.attacks.analytic.rows import constant_direction
+from fl_lightning.callbacks.attacks.knowledge import Response
 from fl_lightning.callbacks.attacks.layers import CopiedInputs, Layers
 from fl_lightning.callbacks.attacks.model_copy import ModelCopy
 
 Kind = Literal["quantile", "cumulative", "plain"]
 NORMS = nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm
+SPREADS = 0.1, 30.0
+"""Of a faint trap's outputs. ReLU is a gate at any spread, and GELU or tanh only at a wide one."""
+DRIFT = 0.03
+"""The share of that spread by which training may move a faint trap's threshold."""
+ADAM_GAINS = (300.0,) * 3
+"""Adam moves every weight about equally far, so the first convolutions' copies are amplified beyond its reach."""
+MOST_REHEARSED = 256
 ABOVE_ZERO = 3.0
 """A normalization's bias, which keeps nearly all its outputs clear of the ReLU."""
 
@@ -35,6 +44,15 @@ class Trap:
     name: str
     kind: Kind
     weights: Tensor
+
+
+class Norm(NamedTuple):
+    """A normalization: the names of its weight and bias in an update, its eps, and whether it is BatchNorm."""
+
+    weight: str
+    bias: str
+    eps: float
+    over_batch: bool
 
 
 class Decoder:
@@ -76,6 +94,7 @@ class TrapBuilder:
         layers: Those of the model. It has a linear one.
         public: Sets the thresholds.
         stream: Draws the directions.
+        response: That of the clients' optimizer.
         passes_through: Whether convolutions in front of the layer are set to copy their input.
     """
 
@@ -83,15 +102,16 @@ class TrapBuilder:
     layers: Layers
     public: Samples
     stream: Stream
+    response: Response
     passes_through: bool = True
 
     @classmethod
-    def best(cls, setup: Setup, layers: Layers, public: Samples, stream: Stream) -> "TrapBuilder":
+    def best(cls, setup: Setup, layers: Layers, public: Samples, stream: Stream, response: Response) -> "TrapBuilder":
         """Where pooling drops most of the copied pixels, the model's own filters may keep more of the image."""
-        copying = cls(setup, layers, public, stream)
+        copying = cls(setup, layers, public, stream, response)
         if copying.decoder is None or copying.decoder.copies.complete:
             return copying
-        builders = copying, cls(setup, layers, public, stream, passes_through=False)
+        builders = copying, cls(setup, layers, public, stream, response, passes_through=False)
         return min(builders, key=lambda builder: builder.decoder.error if builder.decoder else math.inf)
 
     @cached_property
@@ -106,13 +126,18 @@ class TrapBuilder:
         names = [name for name, layer in model.module.named_modules() if isinstance(layer, (nn.Conv2d, *NORMS))]
         calls = model.trace(self.public.raw().head(64).whole(), [*names, self.layers.dense[0].name])
         channels, lowest = None, 0.0
+        gains = iter(ADAM_GAINS if self.response.shows_signs and "16" not in self.setup.precision else ())
         for call in itertools.takewhile(lambda call: call.name in names, calls):
             weight, bias = (named.get(model.name_of(part) or "") for part in (call.layer.weight, call.layer.bias))
             if weight is None:
                 continue
             if isinstance(call.layer, nn.Conv2d):
-                lowest = float(call.inputs.min()) - 0.1 if channels is None else 0.0
+                gain = next(gains, 1.0)
+                low, high = map(float, call.inputs.aminmax())
+                # A bias's increment would be lost beside amplified copies, so those get an offset to stand in for it.
+                lowest = gain * (low - (0.1 if gain == 1 else high - low)) if channels is None else 0.0
                 channels = _pass_through(weight, call.layer.stride, channels or weight.shape[1])
+                weight *= gain
             else:
                 weight.fill_(1)
                 lowest = -ABOVE_ZERO
@@ -129,59 +154,95 @@ class TrapBuilder:
         """What the layer gets from the public examples."""
         return self.model.layer_inputs(self.layers.dense[0].name, self.public).double()
 
-    def traps(self, examples: int, steps: int) -> list[Trap]:
+    def traps(self, examples: int, steps: int, *, noisy: bool) -> list[Trap]:
         """No one setting wins everywhere."""
         if self._following is None:
             return [Trap("plain", "plain", self.base)]
         # A large scale lifts the rows above rounding and noise. With several steps, a small one keeps them in place.
-        scales = {"": 1000.0} | ({"gentle_": 4.0} if steps > 1 else {})
+        scales = {"": 1000.0} | ({"gentle_": 4.0} if steps > 1 and noisy else {})
         kinds: tuple[Kind, ...] = ("quantile", "cumulative")
-        return [self.trap(name + kind, kind, examples, scale) for name, scale in scales.items() for kind in kinds]
+        traps = [
+            self.trap(name + kind, kind, examples, spread=1 / scale, gain=scale)
+            for name, scale in scales.items()
+            for kind in kinds
+        ]
+        return traps if noisy else traps + self._faint(examples, steps)
+
+    def _faint(self, examples: int, steps: int) -> list[Trap]:
+        """Rows that move too little to change what they catch, and stay where Adam's step is proportional."""
+        gradients = {spread: self._gradient(examples, spread) for spread in SPREADS}
+        spread = max(SPREADS, key=lambda spread: self._caught(gradients[spread], examples))
+        if steps == 1 and spread == SPREADS[0] and math.isinf(self.response.linear_up_to):
+            return []  # The large scale does as well.
+        length = float(self.features.square().sum(1).mean() / self.features.abs().amax(1).mean().clamp(min=1e-30))
+        steady = DRIFT * spread / max(length * abs(self.response.gain), 1e-30)
+        gain = _gain_for(gradients[spread], min(steady, 2 * self.response.linear_up_to))
+        return [self.trap("faint", "quantile", examples, spread=spread, gain=gain / steps)] if gain else []
 
     def fitted(self, examples: int, reach: float) -> list[Trap]:
         """A setting whose rows fill a quantizer's range, if a gradient of `reach` does."""
         if self._following is None:
             return []
-        model = ModelCopy(self.setup, self.trap("", "quantile", examples, 1.0).weights, self.public)
-        with torch.enable_grad(), model.stepping() as loss:
-            batch = model.prepared(self.public.head(examples).whole())
-            (gradient,) = torch.autograd.grad(loss(batch), model.trained[self.layers.dense[0].weight])
-        sizes = gradient.abs().amax(1).float()
-        if not sizes.any():
-            return []
-        return [self.trap("fitted", "quantile", examples, reach / float(sizes[sizes > 0].quantile(0.8)))]
+        gain = _gain_for(self._gradient(examples, 1.0), reach)
+        return [self.trap("fitted", "quantile", examples, spread=1 / gain, gain=gain)] if gain else []
 
-    def trap(self, name: str, kind: Kind, examples: int, scale: float) -> Trap:
-        """The layer is divided by `scale` and the next multiplied by it, so its gradient is that much larger."""
+    def _gradient(self, examples: int, spread: float) -> Tensor:
+        """That of the layer's weights, when public examples walk into a trap."""
+        weights = self.trap("", "quantile", examples, spread=spread, gain=1.0).weights
+        model = ModelCopy(self.setup, weights, self.public)
+        with torch.enable_grad(), model.stepping() as loss:
+            batch = model.prepared(self.public.head(min(examples, MOST_REHEARSED)).whole())
+            return torch.autograd.grad(loss(batch), model.trained[self.layers.dense[0].weight])[0].cpu().double()
+
+    def _caught(self, gradient: Tensor, examples: int) -> int:
+        """How many of those examples have a row to themselves."""
+        cosines = F.normalize(self.features[:examples], dim=1) @ F.normalize(gradient, dim=1, eps=1e-300).T
+        return int((cosines.abs() > 0.9999).any(1).sum())
+
+    def trap(self, name: str, kind: Kind, examples: int, *, spread: float, gain: float) -> Trap:
+        """The layer's outputs get this spread, and the next layer is multiplied by `gain`, as is the gradient then."""
         weights, layer = self.base.clone(), self.layers.dense[0]
         named = self.setup.layout.named(weights)
         units, following = len(named[layer.weight]), named[self._following or ""]
         directions = self._directions if kind == "quantile" else self._directions[:1].expand(units, -1)
-        spread, mean = torch.std_mean(self.features @ directions.T, dim=0)
-        directions, mean = directions / spread.clamp(min=1e-12)[:, None], mean / spread.clamp(min=1e-12)
+        deviation, mean = torch.std_mean(self.features @ directions.T, dim=0)
+        deviation = deviation.clamp(min=1e-12)
+        directions, mean = directions / deviation[:, None], mean / deviation
         levels = self.features @ directions.T - mean
         if kind == "quantile":
             # The units are alike, so their few public examples are pooled.
-            thresholds = mean + levels.flatten()[: 2**22].quantile(1 - 1 / max(examples, 2))
+            above_mean = levels.flatten()[: 2**22].quantile(1 - 1 / max(examples, 2)).expand(units)
         else:
-            thresholds = mean + _equal_bins(levels[:, 0], units)
+            above_mean = _equal_bins(levels[:, 0], units)
             following.copy_(following[:, :1].expand_as(following) / units)
+        thresholds = mean + above_mean
         if layer.bias is None:
             directions = directions - thresholds[:, None] * constant_direction(self.features)
+        elif kind == "quantile" and self._shared is not None:
+            # A bias of zero keeps every digit of a small increment.
+            directions = directions - thresholds[:, None] * self._shared
+            named[layer.bias].zero_()
         else:
-            named[layer.bias].copy_(-thresholds / scale)
-        named[layer.weight].copy_(directions / scale)
-        following *= scale
+            named[layer.bias].copy_(-thresholds * spread)
+        named[layer.weight].copy_(directions * spread)
+        if self.norm is not None:
+            # It takes the thresholds and the spread out, so its own weights put them back.
+            named[self.norm.weight].fill_(math.sqrt(spread**2 + self.norm.eps))
+            named[self.norm.bias].copy_(-above_mean * spread)
+        following *= gain
         return Trap(name, kind, weights)
 
-    def switched_off(self) -> Tensor:
-        """The model for every other client. Its units never fire, so the layer's sum is the victim's alone."""
+    def switched_off(self, *, noisy: bool) -> Tensor:
+        """The model for every other client. The layer gets no gradient, so its sum is the victim's alone."""
         weights, layer = self.base.clone(), self.layers.dense[0]
         named = self.setup.layout.named(weights)
         if self._following is not None:
-            named[layer.weight].zero_()
-            if layer.bias is not None:
-                named[layer.bias].fill_(-1)
+            named[self._following].zero_()
+            for part in filter(None, (layer, self.norm)):
+                named[part.weight].zero_()
+                if part.bias is not None:
+                    # At zero, GELU and tanh give nothing either, and nothing decays. Noise would push ReLU off it.
+                    named[part.bias].fill_(-1 if noisy else 0)
         return weights
 
     @cached_property
@@ -192,15 +253,35 @@ class TrapBuilder:
             return None
         return Decoder(copies, self.features, inputs_of(self.public.raw().whole()).flatten(1).cpu().double())
 
+    @cached_property
+    def norm(self) -> Norm | None:
+        """The normalization that takes the layer's outputs, if there is one."""
+        names = [name for name, layer in self.model.module.named_modules() if isinstance(layer, NORMS)]
+        first = self.layers.dense[0].name
+        calls = self.model.trace(self.public.head(2).whole(), [*names, first]) if names else []
+        for call, following in itertools.pairwise(calls):
+            if call.name == first and torch.equal(call.outputs, following.inputs):
+                weight, bias = (self.model.name_of(part) for part in (following.layer.weight, following.layer.bias))
+                over_batch = isinstance(following.layer, nn.modules.batchnorm._BatchNorm)
+                return Norm(weight, bias, following.layer.eps, over_batch) if weight and bias else None
+        return None
+
     @property
     def _has_convolutions(self) -> bool:
         return any(isinstance(layer, nn.Conv2d) and layer.weight.requires_grad for layer in self.model.module.modules())
 
     @cached_property
+    def _shared(self) -> Tensor | None:
+        """A direction along which every input is nearly 1, if they all share an offset."""
+        direction = constant_direction(self.features[::2])
+        return direction if (self.features[1::2] @ direction - 1).square().mean() < 0.2**2 else None
+
+    @cached_property
     def _directions(self) -> Tensor:
         directions = self.stream.normal_like(self.model.trained[self.layers.dense[0].weight].detach().cpu().double())
         if inputs_of(self.public.raw().head(1).whole()).ndim > 2:
-            return directions
+            along = F.normalize(self.features.mean(0), dim=0)
+            return directions if self._shared is None else directions - (directions @ along)[:, None] * along
         # Otherwise a table's few columns with the largest units would decide which row every unit fires for.
         spreads = self.features.std(0)
         return directions / spreads.where(spreads > 0, math.inf)
@@ -210,6 +291,12 @@ class TrapBuilder:
         """The weight of the layer that takes the first one's outputs."""
         shapes, (first, *later) = dict(self.setup.layout.parameters), self.layers.dense
         return next((layer.weight for layer in later if shapes[layer.weight][1] == shapes[first.weight][0]), None)
+
+
+def _gain_for(gradient: Tensor, reach: float) -> float | None:
+    """The factor that brings the largest value of most rows to `reach`."""
+    sizes = gradient.abs().amax(1)
+    return reach / float(sizes[sizes > 1e-4 * sizes.max()].quantile(0.8)) if sizes.max() > 0 else None
 
 
 def _pass_through(weight: Tensor, stride: tuple[int, ...], channels: int) -> int:

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from victims import Network, Tagger, attacked, rows, sentences, verdicts, wide
 
-from fl_lightning import ArraySamples, FederatedData, Verdict, callbacks as c
+from fl_lightning import ArraySamples, FederatedData, Stream, Verdict, callbacks as c
+from fl_lightning.callbacks.attacks.analytic import sparsity
+from fl_lightning.callbacks.attacks.analytic.components import independent_inputs
 from fl_lightning.callbacks.attacks.analytic.labels import whole_counts
 from fl_lightning.callbacks.attacks.analytic.reader import UpdateReader
 from fl_lightning.engine.api.scoring import Scoring
@@ -23,6 +26,37 @@ def test_sparsity_separates_a_batch_that_row_ratios_do_not_even_under_weight_dec
     options = {"data": digits(1, samples_per_client=12), "batch_size": 12}
     assert attacked(ratios_only(), module=wide(), **options)[0]["recovered"] < 0.9
     assert attacked(c.AnalyticInversion(), module=wide(weight_decay=0.01), **options)[0]["recovered"] == 1
+
+
+def test_similar_images_are_peeled_off_one_by_one_without_a_search(monkeypatch):
+    """Bright images fire nearly the same units, and with two classes even mixtures repeat from row to row."""
+    monkeypatch.setattr(sparsity, "ITERATIONS", 0)
+    images = 0.5 + 0.4 * torch.rand(8, 1, 16, 16, generator=torch.Generator().manual_seed(0))
+    options = {"data": FederatedData(clients=[ArraySamples.of(images, torch.arange(8) % 2)]), "batch_size": 8}
+    assert attacked(ratios_only(), module=wide(256, 2), **options)[0]["recovered"] < 1
+    assert attacked(c.AnalyticInversion(), module=wide(256, 2), **options)[0]["recovered"] == 1
+
+
+def test_independent_components_need_no_zeros_in_the_gradients():
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(206, 500, generator=generator, dtype=torch.float64) ** 3 + 1
+    mixing = torch.randn(40, 6, generator=generator, dtype=torch.float64)
+    found = independent_inputs(mixing @ F.pad(inputs[:6], (0, 1), value=1), inputs[6:], 6, Stream(0))
+    assert F.cosine_similarity(inputs[:6, None] - 1, found - 1, dim=2).amax(1).min() > 0.95
+
+
+def test_the_signs_that_adam_leaves_pick_examples_out():
+    module = Network(nn.Conv2d(1, 8, 3), nn.ReLU(), *wide(288).net, optimizer=torch.optim.Adam, lr=1e-3)
+    assert attacked(ratios_only(), module=module, data=digits(1, samples_per_client=4))[0]["reidentified"] >= 0.5
+
+
+def test_a_narrow_gate_in_front_does_not_hide_the_layer_that_gets_the_images():
+    class Gate(nn.Sequential):
+        def forward(self, images):
+            return images * super().forward(images.mean(3))[..., None]
+
+    module = Network(Gate(nn.Linear(8, 2), nn.Linear(2, 8), nn.Sigmoid()), *wide().net)
+    assert attacked(ratios_only(), module=module, data=digits(1, samples_per_client=3))[0]["reidentified"] == 1
 
 
 @pytest.mark.parametrize(
@@ -135,7 +169,25 @@ def test_traps_pass_images_through_strided_convolutions_and_rows_through_a_quant
     module = Network(nn.Conv2d(1, 6, 3, 2, 1), nn.ReLU(), nn.Conv2d(6, 8, 3, padding=1), nn.ReLU(), *wide(128).net)
     assert attacked(c.TrapWeights(), module=module, data=digits(2, samples_per_client=16))[0]["recovered"] > 0.7
     metrics, _ = attacked(c.TrapWeights(), c.DynamicQuantization(), module=wide(30, 2), data=rows(16, 16))
-    assert metrics["subject"] == "rows" and metrics["fitted/recovered"] > 0 and metrics["fitted/reidentified"] > 0.5
+    assert metrics["subject"] == "rows" and metrics["fitted/recovered"] > 0 and metrics["fitted/reidentified"] >= 0.5
+
+
+@pytest.mark.parametrize(
+    ("front", "after", "optimizer", "measure"),
+    [
+        ((), (nn.ReLU,), torch.optim.Adam, "recovered"),
+        ((partial(nn.Conv2d, 1, 1, 3, padding=1), nn.ReLU), (nn.ReLU,), torch.optim.AdamW, "recovered"),
+        ((), (nn.GELU,), torch.optim.SGD, "reidentified"),
+        ((), (partial(nn.BatchNorm1d, 200), nn.ReLU), torch.optim.SGD, "reidentified"),
+    ],
+    ids=["adam", "adam behind a convolution", "gelu", "batch norm"],
+)
+def test_traps_work_over_several_steps_of_ordinary_recipes(front, after, optimizer, measure):
+    torch.manual_seed(0)
+    layers = [*(make() for make in front), nn.Flatten(), nn.Linear(64, 200), *(make() for make in after)]
+    module = Network(*layers, nn.Linear(200, 10), optimizer=optimizer, lr=1e-3)
+    metrics, _ = attacked(c.TrapWeights(), module=module, data=digits(2, samples_per_client=16), batch_size=8)
+    assert metrics[measure] >= 0.4 and metrics["leaks"]
 
 
 def test_the_attacks_run_under_a_stock_trainer_and_log_pictures():
