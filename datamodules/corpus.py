@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
@@ -40,6 +41,11 @@ class Split:
     def __getitem__(self, rows: Tensor | slice) -> Self:
         columns = {name: column[rows] for name, column in vars(self).items() if isinstance(column, Tensor)}
         return replace(self, **columns)
+
+    @classmethod
+    def joined(cls, splits: Sequence[Self]) -> Self:
+        names = [name for name, column in vars(splits[0]).items() if column is not None]
+        return cls(**{name: torch.cat([getattr(split, name) for split in splits]) for name in names})
 
     def resized(self, size: int | None, cache: str = DataOptions.cache) -> Self:
         if size is None or self.inputs.ndim != 4 or self.inputs.shape[2:] == (size, size):

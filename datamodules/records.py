@@ -82,6 +82,8 @@ def _patients(records: Sequence[Record], source: Source, options: DataOptions) -
             remedy = "keep each patient in one split"
             if first.site != record.site:
                 remedy += " or, if each site numbers its own patients, set data.patient_ids=per_site"
+            else:
+                remedy += " or, if the ids are placeholders, set data.patient_ids=none"
             raise UserError(
                 f"one patient is in two splits: {first.split} at {first.origin}, and {record.split} at"
                 f" {record.origin}; {remedy}"

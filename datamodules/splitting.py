@@ -57,10 +57,7 @@ def fitted(corpus: Corpus, options: DataOptions) -> Corpus:
         held_out.append(corpus.train)
     elif not held_out:
         held_out = [_hold_out(corpus, "test", TEST_FRACTION, options).test or corpus.train]
-    sites = [split.sites for split in held_out if split.sites is not None]
-    rows = torch.cat([split.inputs for split in held_out])
-    reference = Split(rows, torch.cat([split.labels for split in held_out]), torch.cat(sites) if sites else None)
-    reading = corpus.source.fit(reference, corpus.train, options)
+    reading = corpus.source.fit(Split.joined(held_out), corpus.train, options)
     return replace(
         corpus, reading=reading, decided_by_training=corpus.decided_by_training or reading.decided_by_training
     )

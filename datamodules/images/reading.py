@@ -166,7 +166,7 @@ def fit_shape(scaled: ImageReading, held_out: Iterable[Pixels], options: DataOpt
 
 def report_faults(faults: Counter[str], images: int) -> None:
     for fault, count in faults.items():
-        if count > MANY * images and count > 1:
+        if count > MANY * images and count >= min(2, images):
             log.warning("%d of %d images %s.", count, images, FAULTS[fault])
 
 

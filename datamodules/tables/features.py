@@ -126,8 +126,9 @@ class FeatureRows:
     def fit(self, held_out: Split, train: Split, options: DataOptions) -> FeatureReading:
         categorical = {column_key(name) for name in options.categorical}
         columns = zip(*(self.rows[row] for row in held_out.inputs.tolist()), strict=True)
+        people = (held_out.inputs if held_out.patients is None else held_out.patients).tolist()
         fitted = {
-            name: _fit(name, values, categorical=column_key(name) in categorical)
+            name: _fit(name, values, people, categorical=column_key(name) in categorical)
             for name, values in zip(self.names, columns, strict=True)
         }
         features = [feature for feature in fitted.values() if feature is not None]
@@ -158,7 +159,8 @@ def _value(cell: str, mark: str | None) -> Value | None:
     return Value(f"{number:.12g} {folded(unit)}".strip(), number, folded(unit))
 
 
-def _fit(name: str, values: Sequence[Value | None], *, categorical: bool) -> Feature | None:
+def _fit(name: str, values: Sequence[Value | None], people: Sequence[int], *, categorical: bool) -> Feature | None:
+    """`people` holds each value's patient or, where those are not known, its row."""
     present = [value for value in values if value is not None]
     unit = statistics.mode([value.unit for value in present if value.unit] or [""])
     unit = unit if sum(value.unit == unit for value in present) > len(present) / 2 else ""
@@ -166,10 +168,11 @@ def _fit(name: str, values: Sequence[Value | None], *, categorical: bool) -> Fea
     if not categorical and len(numbers) > sum(value.category != "none" for value in present) / 2:
         mean, spread = statistics.fmean(numbers), statistics.pstdev(numbers)
         return Feature(name=name, mean=mean, spread=spread or 1.0, unit=unit, marks_missing=len(numbers) < len(values))
-    # Values that never repeat are names, dates or free text, and must not be stored with the model.
-    counts = Counter(value.category for value in present)
+    # What only one person has is a name, a date or free text, and must not be stored with the model.
+    held = {(value.category, person) for value, person in zip(values, people, strict=True) if value is not None}
+    counts = Counter(category for category, _ in held)
     common = sorted((category for category in counts if counts[category] > 1), key=lambda key: (-counts[key], key))
     categories = sorted(common[:MOST_CATEGORIES])
-    if not categories or (not categorical and len(counts) > max(len(present) / 2, 10)):
+    if not categories or (not categorical and len(counts) > max(len(held) / 2, 10)):
         return None
     return Feature(name=name, categories=categories, marks_missing=len(present) < len(values))

@@ -16,7 +16,14 @@ log = logging.getLogger(__name__)
 USUAL_NAMES = {
     "label": ("label", "class", "target", "finding", "diagnosis"),
     "image": ("image", "file", "file_name", "file_path", "path", "image_file", "image_name", "image_path"),
-    "patient": ("patient", "patient_id", "subject", "subject_id", "mrn"),
+    "patient": (
+        *(
+            f"{who}{what}"
+            for who in ("patient", "subject", "participant")
+            for what in ("", "_id", "_no", "_nr", "_number")
+        ),
+        *("pat_id", "pid", "mrn"),
+    ),
     "site": ("site",),
     "split": ("split",),
 }
