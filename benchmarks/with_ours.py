@@ -2,38 +2,15 @@
 
 import time
 
-import torch
-import torch.nn.functional as F
 import workloads
 from lightning.fabric import Fabric
-from lightning.pytorch import LightningModule
 from networks import NETWORKS
+from own_module import OwnModule
 
 from fl_lightning import Federation
 from fl_lightning.datamodules import NpzDataModule
 from fl_lightning.engine.api.reporting import Reporter
 from fl_lightning.models import Classifier, build_network
-
-
-class OwnModule(LightningModule):
-    """As a user writes it. It asks for no memory format and no fused optimizer."""
-
-    def __init__(self, network, workload):
-        super().__init__()
-        self.network, self.workload = network, workload
-
-    def forward(self, images):
-        return self.network(images)
-
-    def training_step(self, batch, batch_idx):
-        images, labels = batch
-        loss = F.cross_entropy(self(images), labels)
-        self.log("loss", loss)
-        return loss
-
-    def configure_optimizers(self):
-        kind = torch.optim.Adam if self.workload.optimizer == "adam" else torch.optim.SGD
-        return kind(self.parameters(), lr=self.workload.lr)
 
 
 class Clock(Reporter):
@@ -48,7 +25,7 @@ workload, arguments = workloads.arguments()
 if arguments.network == "shipped":
     module = Classifier(build_network("lenet5", (3, 32, 32), 10), optimizer=workload.optimizer, lr=workload.lr)
 else:
-    module = OwnModule(NETWORKS[arguments.network](), workload)
+    module = OwnModule(NETWORKS[arguments.network](), workload.optimizer, workload.lr)
 data = NpzDataModule(root=str(arguments.data)).federate(workload.clients, arguments.seed)
 data.test, clock = None, Clock()
 Federation(

@@ -41,6 +41,7 @@ from .engine.data.records import Holdings as Holdings, Records as Records
 from .engine.data.samples import ArraySamples as ArraySamples, Samples as Samples
 from .engine.data.sampling import NO_PATIENTS as NO_PATIENTS, Batching as Batching, Cohorts as Cohorts
 from .engine.data.structure import form_of as form_of, leaves_of as leaves_of, with_leaves as with_leaves
+from .engine.devices import in_float64 as in_float64
 from .engine.evaluation import Evaluator as Evaluator
 from .engine.federation import Federation as Federation
 from .engine.lightning_classes import has_own as has_own
@@ -48,6 +49,8 @@ from .engine.local.guard import ModuleGuard as ModuleGuard
 from .engine.local.injection import Injected as Injected, trained_parameters as trained_parameters
 from .engine.local.preparation import preview_optimizer as preview_optimizer
 from .engine.local.stand_in import StandInTrainer as StandInTrainer, call_step as call_step, loss_of as loss_of
+from .engine.local.traced.step import loss_logs as loss_logs, trace_step as trace_step
+from .engine.local.traced.tape import Untraceable as Untraceable
 from .engine.metrics import example_losses as example_losses
 from .engine.outputs import batch_logits as batch_logits, class_labels as class_labels, logits_of as logits_of
 from .errors import (

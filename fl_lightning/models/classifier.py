@@ -78,6 +78,11 @@ class Classifier(LightningModule):
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         return optimizer
 
+    @property
+    def is_shipped(self) -> bool:
+        """Whether it is a model that a config can name, rather than one around a network of the user's."""
+        return type(self) is Classifier and (self.backbone is not None or hasattr(self.network, "name_in_configs"))
+
     def plain_network(self) -> nn.Module | None:
         """The network, if training is nothing but its cross-entropy: the engine may then take faster routes."""
         trains_backbone = self.backbone is not None and not self.backbone.frozen

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fl_lightning import in_float64
+
 Sums = dict[Tensor, Tensor]
 """A gradient for each parameter."""
 Rows = Sequence[tuple[Any, Tensor]]
@@ -26,7 +28,7 @@ def squared_norms(rows: Tensor) -> Tensor:
     """Of each row of a matrix, in float64."""
     whole = rows.shape[1] // BLOCK * BLOCK
     blocks = rows[:, :whole].unflatten(1, (whole // BLOCK, BLOCK)).norm(dim=2)
-    return blocks.double().square().sum(1) + rows[:, whole:].norm(dim=1).double().square()
+    return in_float64(blocks).square().sum(1) + in_float64(rows[:, whole:].norm(dim=1)).square()
 
 
 def add_clipped(sums: Sums, gradients: Rows, clip: float) -> int:
@@ -35,13 +37,14 @@ def add_clipped(sums: Sums, gradients: Rows, clip: float) -> int:
     norms = _norms(matrices)
     lost = 0
     if not bool((norms < clip / SMALLEST_FACTOR).all()):
-        matrices = [matrix.double() for matrix in matrices]
+        matrices = [in_float64(matrix) for matrix in matrices]
         finite = _norms(matrices).isfinite()
         matrices, lost = [matrix[finite] for matrix in matrices], int((~finite).sum())
         norms = _norms(matrices)
     factors = clip_factors(norms, clip)
     for (parameter, _), matrix in zip(gradients, matrices, strict=True):
-        add_to(sums, parameter, (factors.to(matrix) @ matrix).view(parameter.shape).to(parameter.dtype))
+        total = factors.to(matrix.dtype).to(matrix.device) @ matrix
+        add_to(sums, parameter, total.view(parameter.shape).to(parameter.dtype).to(parameter.device))
     return lost
 
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
 
-from fl_lightning import Injected
+from fl_lightning import Injected, in_float64
 from fl_lightning.callbacks.defenses.dp_sgd import clipping
 from fl_lightning.callbacks.defenses.dp_sgd.record_step import RecordStep
 
@@ -71,9 +71,9 @@ def terms_of_step(step: RecordStep, batch: Any, examples: int, *, log_loss: bool
 def planted_terms(planted: clipping.Rows) -> list[Term]:
     """Synthetic records' gradients. One for a single row of weights is a linear layer's input, with a slope of 1."""
     return [
-        _linear_term(parameter, rows.reshape(len(rows), parameter.numel(), 1), rows.new_ones(len(rows), 1, 1))
+        linear_term(parameter, rows.reshape(len(rows), parameter.numel(), 1), rows.new_ones(len(rows), 1, 1))
         if parameter.ndim == 2 and len(parameter) == 1
-        else _built(parameter, rows.reshape(len(rows), parameter.numel()))
+        else built(parameter, rows.reshape(len(rows), parameter.numel()))
         for parameter, rows in planted
     ]
 
@@ -87,7 +87,10 @@ def doubtful(found: Sequence[Term], clip: float) -> Tensor:
 
 def clipped_sum(found: Sequence[Term], clip: float) -> Iterator[tuple[Tensor, Tensor]]:
     factors = clipping.clip_factors(torch.stack([term.squared_norms for term in found]).sum(0).sqrt(), clip)
-    return ((term.parameter, term.weighted_sum(factors.to(term.parameter.dtype))) for term in found)
+    return (
+        (term.parameter, term.weighted_sum(factors.to(term.parameter.dtype).to(term.parameter.device)))
+        for term in found
+    )
 
 
 def terms(module: nn.Module, summed_loss: Callable[[], Tensor]) -> list[Term]:
@@ -112,7 +115,7 @@ def terms(module: nn.Module, summed_loss: Callable[[], Tensor]) -> list[Term]:
         if layer.weight.requires_grad:
             found.append(_weight_term(layer, x, g))
         if layer.bias is not None and layer.bias.requires_grad:
-            found.append(_built(layer.bias, _over_positions(g)))
+            found.append(built(layer.bias, _over_positions(g)))
     return found
 
 
@@ -120,13 +123,15 @@ def _over_positions(tensor: Tensor) -> Tensor:
     return tensor.sum(list(range(2, tensor.ndim))) if tensor.ndim > 2 else tensor
 
 
-def _built(parameter: Tensor, gradients: Tensor) -> Term:
+def built(parameter: Tensor, gradients: Tensor) -> Term:
+    """From the gradients themselves, one a row."""
     rows = gradients.reshape(len(gradients), parameter.numel())
     squares = clipping.squared_norms(rows)
     return Term(parameter, squares, lambda factors: (factors @ rows).view(parameter.shape), squares)
 
 
-def _linear_term(weight: Tensor, x: Tensor, g: Tensor) -> Term:
+def linear_term(weight: Tensor, x: Tensor, g: Tensor) -> Term:
+    """From inputs and gradients of the shape (examples, channels, positions), without building the gradients."""
     squares, bounds = _squared_norms(x, g)
     return Term(weight, squares, lambda factors: torch.einsum("bot,bit->oi", g * factors[:, None, None], x), bounds)
 
@@ -134,14 +139,14 @@ def _linear_term(weight: Tensor, x: Tensor, g: Tensor) -> Term:
 def _weight_term(layer: Any, x: Tensor, g: Tensor) -> Term:
     weight, examples = layer.weight, len(x)
     if isinstance(layer, nn.GroupNorm):
-        return _built(weight, _over_positions(F.group_norm(x, layer.num_groups, eps=layer.eps) * g))
+        return built(weight, _over_positions(F.group_norm(x, layer.num_groups, eps=layer.eps) * g))
     if isinstance(layer, nn.Linear):
-        return _linear_term(weight, x, g)
+        return linear_term(weight, x, g)
     geometry = layer.stride, layer.padding, layer.dilation
     if 2 * g[0, 0].numel() ** 2 > weight.numel():
         shape = (examples * len(weight), *weight.shape[1:])
         stacked = conv2d_weight(x.flatten(0, 1)[None], shape, g.flatten(0, 1)[None], *geometry, groups=examples)
-        return _built(weight, stacked.unflatten(0, (examples, -1)))
+        return built(weight, stacked.unflatten(0, (examples, -1)))
     patches = F.unfold(x, layer.kernel_size, layer.dilation, layer.padding, layer.stride)
     squares, bounds = _squared_norms(patches, g.flatten(2))
     return Term(
@@ -157,6 +162,6 @@ def _squared_norms(x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
 
     In float64: a malicious model can make the input huge and the output's gradient tiny.
     """
-    x, g = x.double(), g.double()
+    x, g = in_float64(x), in_float64(g)
     products = (x.mT @ x) * (g.mT @ g)
     return products.sum((1, 2)).clamp(min=0), products.diagonal(dim1=1, dim2=2).sqrt().sum(1).square()

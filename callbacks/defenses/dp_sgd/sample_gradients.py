@@ -15,15 +15,17 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fl_lightning import Records, UserError, concatenate, form_of, leaves_of, with_leaves
+from fl_lightning import Records, Untraceable, UserError, concatenate, form_of, leaves_of, with_leaves
 from fl_lightning.callbacks.defenses.dp_sgd import layerwise
 from fl_lightning.callbacks.defenses.dp_sgd.clipping import Rows, Sums, add_clipped, add_to
 from fl_lightning.callbacks.defenses.dp_sgd.record_step import RecordStep
+from fl_lightning.callbacks.defenses.dp_sgd.traced_layers import TracedLayers
 
 log = logging.getLogger(__name__)
 
 VALUES_PER_CHUNK = 2**26
 """The most per-record gradient values that are held at once."""
+TRACED_VALUES_PER_CHUNK = 2**24
 STEP_ERRORS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError, ArithmeticError, AttributeError)
 FEWEST_TO_TELL = 8
 
@@ -38,6 +40,10 @@ class Plan:
     """2 where the step mishandles a batch of one, as `squeeze()` does, and gets each record twice."""
     scale: float = 1.0
     """Undoes those copies where the loss is a sum."""
+    traced: bool = False
+    """Whether records go by layers through a recording of the step. The route takes those that are left over."""
+    loss_logs: Sequence[tuple[str, dict[str, Any]]] | None = None
+    """How the step logs its loss, if that is the mean of the records' and the step does nothing else."""
 
 
 class SampleGradients:
@@ -49,17 +55,67 @@ class SampleGradients:
         self.lost = 0
         """Records that add nothing, because the weights gave them a gradient that is not finite, or an error."""
         self.raised, self._fail_alone = False, 0
+        self.has_logged = False
+        """Whether all that the module's own pass over the batch would do has been done."""
+        self._losses: list[Tensor] = []
 
     def add(self, sums: Sums, clip: float, *, log_loss: bool = False) -> None:
-        """`log_loss` lets the layerwise route's pass stand for the module's own."""
+        """`log_loss` lets a pass by layers stand for the module's own."""
         positions = list(range(len(self.records)))
         if self.records.patients is not None:
             self._add_patients(sums, self.records.patients, clip)
             return
         if self.plan.route == "layerwise":
-            positions = self._add_layerwise(sums, clip, log_loss)
+            positions, self.has_logged = self._add_layerwise(sums, clip, log_loss), log_loss
+        elif self.plan.traced:
+            positions = self.add_traced(sums, clip, positions)
+            if log_loss and not positions:
+                self._log_loss()
         for _, rows in self.rows(positions):
             self.lost += add_clipped(sums, rows, clip)
+
+    def add_traced(self, sums: Sums, clip: float, positions: Sequence[int], *, dropout: bool = True) -> list[int]:
+        """Returns the records that it has left out."""
+        left_out: list[int] = []
+        for group in self._by_form(positions):
+            members = list(group)
+            layers = self._traced(members[0], group) if len(members) > 1 else None
+            if layers is None:
+                left_out += members
+                continue
+            size = max(TRACED_VALUES_PER_CHUNK // layers.values_a_record, 2)
+            for chunk in (members[start : start + size] for start in range(0, len(members), size)):
+                try:
+                    left_out += [
+                        chunk[row] for row in layers.add(sums, self._stacked(chunk, group), clip, dropout=dropout)
+                    ]
+                except STEP_ERRORS as error:
+                    log.debug("The recorded step failed, so these records take another route: %s", error)
+                    left_out += chunk
+            self._losses += layers.losses
+        return sorted(left_out)
+
+    def _log_loss(self) -> None:
+        if self.plan.loss_logs is not None:
+            for name, options in self.plan.loss_logs:
+                self.step.module.log(name, torch.cat(self._losses).mean(), **options)
+            self.has_logged = True
+
+    def _traced(self, position: int, batches: dict[int, Any]) -> TracedLayers | None:
+        try:
+            return TracedLayers(
+                self.step, self.alone(position) if self._in_rows else batches[position], self.plan.scale
+            )
+        except Untraceable as reason:
+            log.debug("training_step cannot be recorded, so records take another route: %s", reason)
+            return None
+
+    def _stacked(self, chunk: list[int], batches: dict[int, Any]) -> list[Tensor]:
+        """Each tensor of a one-record batch, with one more dimension for the records."""
+        if self._in_rows:
+            return [leaf.unsqueeze(1) for leaf in leaves_of(self.records.batch(chunk)) if isinstance(leaf, Tensor)]
+        columns = zip(*(leaves_of(batches[position]) for position in chunk), strict=True)
+        return [torch.stack(column) for column in columns if isinstance(column[0], Tensor)]
 
     def add_unclipped(self, sums: Sums, weight: float) -> None:
         """The whole batch's gradient, for batch clipping."""

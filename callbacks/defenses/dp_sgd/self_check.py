@@ -15,8 +15,9 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torchmetrics import Metric
 
-from fl_lightning import Injected, Records, UserError, flatten, form_of, labels_of
+from fl_lightning import Injected, Records, UserError, flatten, form_of, has_own, in_float64, labels_of, loss_logs
 from fl_lightning.callbacks.defenses.dp_sgd import layerwise
+from fl_lightning.callbacks.defenses.dp_sgd.clipping import clip_factors
 from fl_lightning.callbacks.defenses.dp_sgd.record_step import RecordStep
 from fl_lightning.callbacks.defenses.dp_sgd.sample_gradients import STEP_ERRORS, Plan, SampleGradients
 from fl_lightning.callbacks.defenses.dp_sgd.without_randomness import WithoutRandomness
@@ -54,7 +55,7 @@ class Planner:
                 log.warning("%s found no records to check on that the loss has one term a record.", self.key)
         if self.plan.route == "layerwise" and not layerwise.applies_to(step.module):
             return Plan("vmap")
-        return self.plan
+        return replace(self.plan, traced=False) if isinstance(step.module, Injected) else self.plan
 
 
 class SelfCheck:
@@ -99,7 +100,7 @@ class SelfCheck:
     def _gradient(self, positions: Sequence[int], seed: int = 0) -> Tensor:
         torch.manual_seed(seed)
         with self.mode:
-            return flatten(self.step.gradients(lambda: self.records.batch(positions))).double()
+            return in_float64(flatten(self.step.gradients(lambda: self.records.batch(positions))))
 
     def _batching_of_one(self) -> Plan:
         """Copies of one record change a gradient in even steps or not at all, unless a batch of one is mishandled."""
@@ -128,9 +129,10 @@ class SelfCheck:
             sums: dict[Tensor, Tensor] = {}
             first = replace(self.records, samples=self.records.samples.head(len(positions)))
             SampleGradients(self.step, first, Plan("layerwise")).add(sums, clip=1e30)
-            found = flatten(sums.get(parameter, torch.zeros_like(parameter)) for parameter in self.step.trained)
-            if _close(found.double(), torch.stack(exact).sum(0), MISMATCH):
+            if _close(self._flat(sums), torch.stack(exact).sum(0), MISMATCH):
                 return Plan("layerwise")
+        if self._recording_agrees(plan):
+            plan = replace(plan, traced=True, loss_logs=self._loss_logs(plan))
         if any(isinstance(layer, Metric) and layer.is_differentiable is not False for layer in module.modules()):
             return plan
         if any(parameter._backward_hooks for parameter in self.step.trained):
@@ -140,9 +142,40 @@ class SelfCheck:
             torch.manual_seed(0)
             with self.mode:
                 rows = gradients.vectorized([gradients.alone(position)] * 2, randomness="same")
-            if rows is None or not _close(flatten(row[0] for _, row in rows).double(), expected, ROUNDING):
+            if rows is None or not _close(in_float64(flatten(row[0] for _, row in rows)), expected, ROUNDING):
                 return plan
         return replace(plan, route="vmap")
+
+    def _recording_agrees(self, plan: Plan) -> bool:
+        """Two records, clipped by layers, must add up to what ordinary backward passes give: norms and all."""
+        # A shipped model keeps its route, so that its published runs repeat exactly.
+        if self.records.patients is not None or getattr(self.step.module, "is_shipped", False):
+            return False
+        pair = (self._alike_records() * 2)[:2]
+        exact = torch.stack([self._gradient([position] * plan.copies) * plan.scale for position in pair])
+        if not (clip := float(exact.norm(dim=1).max()) / 2) > 0:
+            return False
+        sums: dict[Tensor, Tensor] = {}
+        both = replace(self.records, samples=self.records.samples.subset(torch.tensor(pair)))
+        if SampleGradients(self.step, both, plan).add_traced(sums, clip, [0, 1], dropout=False):
+            return False
+        return _close(self._flat(sums), clip_factors(exact.norm(dim=1), clip) @ exact, ROUNDING)
+
+    def _loss_logs(self, plan: Plan) -> list[tuple[str, dict[str, Any]]] | None:
+        """Only where no hook is handed what the step returns, and a batch's loss is the mean of its records'."""
+        module, pair = self.step.module, (self._alike_records() * 2)[:2]
+        hosts = [host for host in (module, *module.trainer.callbacks) if has_own(host, "on_train_batch_end")]  # type: ignore[attr-defined]
+        # One of them is DP-SGD itself.
+        if len(hosts) > 1 or plan.copies > 1 or self.records.has_hooks:
+            return None
+        if (logs := loss_logs(module, self.records.batch(pair))) is None:
+            return None
+        with self.step.muted(), self.mode, torch.no_grad():
+            first, second, both = (self.step.loss(self.records.batch(own)) for own in (pair[:1], pair[1:], pair))
+        return logs if _close((first + second) / 2, both, ROUNDING) else None  # type: ignore[operator, arg-type]
+
+    def _flat(self, sums: dict[Tensor, Tensor]) -> Tensor:
+        return in_float64(flatten(sums.get(parameter, torch.zeros_like(parameter)) for parameter in self.step.trained))
 
     def _compare(self, plan: Plan, key: str, tolerance: float = MISMATCH) -> bool:
         """A batch's gradient must be the mean of those of batches that hold only copies of one of its records."""

@@ -1,7 +1,6 @@
 """Chooses the engine for local training, by a rule that never looks at a clock, so a run repeats."""
 
 import logging
-from typing import Any
 
 from lightning.fabric.plugins import Precision
 from torch import nn
@@ -53,7 +52,7 @@ def _stacking_trainer(
         if isinstance(network[0], nn.Conv2d):
             setup._evaluator.predictor = stacked.predictor
         return stacked
-    if not insists and _is_shipped(module):
+    if not insists and getattr(module, "is_shipped", False):
         raise Untraceable("this shipped model is stacked only on request, so that its published runs repeat exactly")
     if setup.precision == "bf16-mixed":
         raise Untraceable("in bf16 a first step cannot show that a stack trains it alike")
@@ -64,10 +63,3 @@ def _stacking_trainer(
     traced = TracedTrainer(setup, sequential)
     prove(traced, data.clients)
     return traced
-
-
-def _is_shipped(module: Any) -> bool:
-    has_shipped_part = getattr(module, "backbone", None) is not None or hasattr(
-        getattr(module, "network", None), "name_in_configs"
-    )
-    return type(module).__module__.startswith("fl_lightning.") and has_shipped_part

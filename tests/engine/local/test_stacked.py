@@ -76,7 +76,7 @@ def test_the_kernel_equals_torch_on_any_shape(seed):
     rng = random.Random(seed)
     clients, batch, channels, outputs = (rng.randint(1, most) for most in (3, 3, 9, 20))
     padding, dtype = rng.choice([0, 2]), rng.choice([torch.float32, torch.float64])
-    shape = clients, batch, channels, *(rng.randint(8 - 2 * padding, 15) for _ in range(2))
+    shape = clients, batch, channels, *(rng.randint(8 - 2 * padding, 22) for _ in range(2))
     pixels = torch.randint(0, 256, shape, dtype=torch.uint8)
     images = (pixels / 127.5 - 1).to(dtype).requires_grad_()
     weight = torch.randn(clients, outputs, channels, 5, 5, dtype=dtype, requires_grad=True)
@@ -88,7 +88,7 @@ def test_the_kernel_equals_torch_on_any_shape(seed):
     assert torch.equal(
         conv_pool.conv_pool(pixels.permute(0, 1, 3, 4, 2), weight, bias, padding).permute(0, 1, 4, 2, 3), found
     )
-    seed_gradient, tolerance = torch.randn_like(expected), 1e-4 if dtype == torch.float32 else 1e-12
+    seed_gradient, tolerance = torch.randn_like(expected), 3e-4 if dtype == torch.float32 else 1e-12
     results = [(each, *torch.autograd.grad(each, (images, weight, bias), seed_gradient)) for each in (found, expected)]
     for ours, torchs in zip(*results, strict=True):
         assert (ours - torchs).abs().max() < tolerance

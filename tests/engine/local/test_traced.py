@@ -113,13 +113,13 @@ def test_all_that_it_logs_is_reported_alike(caplog):
             logits, labels = self(batch[0]), batch[1]
             loss = F.cross_entropy(logits, labels)
             self.auc.update(logits, labels)
-            self.accuracy(logits.argmax(1), labels)
+            self.log("batch_accuracy", self.accuracy(logits.argmax(1), labels))
             self.log_dict({"loss": loss.item(), "accuracy": self.accuracy, "auc": self.auc})
             self.log("right", (torch.max(logits.data, 1)[1] == labels).sum(), reduce_fx="sum")
             self.log("size", len(labels), batch_size=1)
             return loss
 
-    assert len(assert_stacks_alike(Logs, caplog)) == 5
+    assert len(assert_stacks_alike(Logs, caplog)) == 6
 
 
 class Augmented(Dataset):

@@ -9,13 +9,16 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
 
 #if defined(__x86_64__) && defined(__GLIBC__)
 #define KERNEL __attribute__((target_clones("fma", "default")))
 #else
 #define KERNEL
 #endif
-#define UNROLLED _Pragma("GCC unroll 8")
+#define UNROLLED _Pragma("GCC unroll 16")
 
 enum { LANES = 8, TAPS = 5, DEAD = 4 };
 
@@ -23,6 +26,82 @@ enum { LANES = 8, TAPS = 5, DEAD = 4 };
 typedef struct {
     int64_t clients, batch, height, width, channels, outputs, padding;
 } Shape;
+
+#if defined(__x86_64__)
+enum { WINDOWS = 5 };
+typedef float Half __attribute__((vector_size(LANES * sizeof(float))));
+typedef int32_t HalfMask __attribute__((vector_size(LANES * sizeof(float))));
+typedef float Pair __attribute__((vector_size(2 * LANES * sizeof(float)), aligned(sizeof(float)), may_alias));
+
+/* One image's LANES outputs with AVX-512. A vector holds both rows of a pooling window, so each of the six input rows
+ * meets one kernel row in its first half and the row before in its second. Sums are made in the same order as below. */
+__attribute__((target("avx512f,avx512vl,avx512bw,fma"))) static void two_rows_at_once(
+    const Shape *s, const float *image, const Pair *kernel, const Pair *bias, int64_t lanes, float *pooled,
+    uint8_t *winners) {
+    const int64_t channels = s->channels, line = s->width * channels;
+    const int64_t rows = (s->height - 4) / 2, columns = (s->width - 4) / 2;
+    for (int64_t row = 0; row < rows; row++)
+        for (int64_t start = 0; start < columns; start += WINDOWS) {
+            const int64_t column = start + WINDOWS > columns ? columns - WINDOWS : start;
+            const float *corner = image + 2 * row * line + 2 * column * channels;
+            Pair sums[2 * WINDOWS];
+            UNROLLED for (int at = 0; at < 2 * WINDOWS; at++) sums[at] = *bias;
+            for (int64_t c = 0; c < channels; c++)
+                for (int64_t down = 0; down <= TAPS; down++) {
+                    const Pair *w = kernel + (c * (TAPS + 1) + down) * TAPS;
+                    UNROLLED for (int x = 0; x < 2 * WINDOWS + TAPS - 1; x++) {
+                        const float value = corner[down * line + x * channels + c];
+                        UNROLLED for (int at = 0; at < 2 * WINDOWS; at++)
+                            if (x >= at && x - at < TAPS) sums[at] += value * w[x - at];
+                    }
+                }
+            UNROLLED for (int window = 0; window < WINDOWS; window++) {
+                HalfMask best = {0}, winner = (HalfMask){0} + DEAD;
+                UNROLLED for (int position = 0; position < 4; position++) {
+                    const union { Pair both; Half row[2]; } parts = {sums[2 * window + position % 2]};
+                    const Half sum = parts.row[position / 2];
+                    const HalfMask wins = (sum > (Half)best) | (sum != sum);
+                    best = (wins & (HalfMask)sum) | (~wins & best);
+                    winner = (wins & position) | (~wins & winner);
+                }
+                const int64_t at = (row * columns + column + window) * s->outputs;
+                _mm256_mask_storeu_ps(pooled + at, (1 << lanes) - 1, (__m256)best);
+                _mm256_mask_cvtepi32_storeu_epi8(winners + at, (1 << lanes) - 1, (__m256i)winner);
+            }
+        }
+}
+
+/* As forward_float32, and to the same bits. Returns 1 where the CPU, the shape or the memory does not allow it. */
+static int wide_forward(const Shape *s, const float *images, const float *weights, const float *biases, float *pooled,
+                        uint8_t *winners) {
+    const int64_t outputs = s->outputs, taps = s->channels * TAPS * TAPS, size = s->channels * (TAPS + 1) * TAPS;
+    const int64_t windows = (s->height - 4) / 2 * ((s->width - 4) / 2);
+    if (!__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512bw") || s->width - 4 < 2 * WINDOWS) return 1;
+    Pair *kernel = aligned_alloc(sizeof(Pair), (size + 1) * sizeof(Pair));
+    if (!kernel) return 1;
+    Pair *bias = kernel + size;
+    for (int64_t client = 0; client < s->clients; client++)
+        for (int64_t first = 0; first < outputs; first += LANES) {
+            const int64_t lanes = outputs - first < LANES ? outputs - first : LANES;
+            memset(kernel, 0, (size + 1) * sizeof(Pair));
+            for (int64_t lane = 0; lane < lanes; lane++) {
+                const int64_t output = client * outputs + first + lane;
+                (*bias)[lane] = (*bias)[LANES + lane] = biases[output];
+                for (uint32_t tap = 0; tap < taps; tap++) {
+                    float *at = (float *)(kernel + tap + tap / (TAPS * TAPS) * TAPS) + lane;
+                    at[0] = at[TAPS * 2 * LANES + LANES] = weights[output * taps + tap];
+                }
+            }
+            for (int64_t image = client * s->batch; image < (client + 1) * s->batch; image++) {
+                const int64_t at = image * windows * outputs + first;
+                const float *values = images + image * s->height * s->width * s->channels;
+                two_rows_at_once(s, values, kernel, bias, lanes, pooled + at, winners + at);
+            }
+        }
+    free(kernel);
+    return 0;
+}
+#endif
 
 #define REAL float
 #define MASK int32_t
@@ -60,6 +139,10 @@ KERNEL void NAME(scale)(const Shape *s, const uint8_t *pixels, REAL *images) {
 /* Writes each pooled output, and which of its window's four positions won, or DEAD. Returns 1 without memory. */
 KERNEL int NAME(forward)(const Shape *s, const REAL *images, const REAL *weights, const REAL *biases, REAL *pooled,
                          uint8_t *winners) {
+#if defined(__x86_64__)
+    if (sizeof(REAL) == sizeof(float) && !wide_forward(s, (void *)images, (void *)weights, (void *)biases, (void *)pooled, winners))
+        return 0;
+#endif
     const int64_t channels = s->channels, outputs = s->outputs, line = s->width * channels;
     const int64_t rows = (s->height - 4) / 2, columns = (s->width - 4) / 2, taps = channels * TAPS * TAPS;
     Lanes *kernel = malloc(taps * sizeof(Lanes));

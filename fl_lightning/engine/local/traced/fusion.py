@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fl_lightning.engine.local.stacked import conv_pool
-from fl_lightning.engine.local.traced.rules import arguments_of
+from fl_lightning.engine.local.traced.rules import arguments_of, pair
 from fl_lightning.engine.local.traced.tape import Call, Slot, Tape
 
 RELUS = (F.relu, torch.relu, Tensor.relu)
@@ -27,7 +27,7 @@ def fused(tape: Tape, device: torch.device) -> Tape:
     readers, calls, absorbed = tape.readers(), [], set()
     for call in tape.calls:
         if call.function is F.conv2d and _fits(conv := arguments_of(call)) and (rest := _pool_and_relu(call, readers)):
-            arguments = conv["input"], conv["weight"], conv["bias"], _pair(conv["padding"])[0]
+            arguments = conv["input"], conv["weight"], conv["bias"], pair(conv["padding"])[0]
             calls.append(Call(fused_conv_pool, arguments, {}, rest[-1].results, call.with_gradient))
             absorbed.update(rest)
         elif call not in absorbed:
@@ -36,8 +36,8 @@ def fused(tape: Tape, device: torch.device) -> Tape:
 
 
 def _fits(conv: dict[str, Any]) -> bool:
-    images, weight, padding = conv["input"], conv["weight"], _pair(conv["padding"])
-    geometry = weight.shape[2:], _pair(conv["stride"]), _pair(conv["dilation"]), conv["groups"]
+    images, weight, padding = conv["input"], conv["weight"], pair(conv["padding"])
+    geometry = weight.shape[2:], pair(conv["stride"]), pair(conv["dilation"]), conv["groups"]
     if geometry != ((5, 5), (1, 1), (1, 1), 1) or padding not in ((0, 0), (2, 2)) or conv["bias"] is None:
         return False
     has_room = len(images.shape) == 4 and min(images.shape[2:]) + 2 * padding[0] >= 8
@@ -60,10 +60,6 @@ def _pool_and_relu(conv: Call, readers: dict[Slot, list[Call | None]]) -> list[C
 def _halves(call: Call) -> bool:
     if call.function is not F.max_pool2d:
         return False
-    size, options = _pair(call.args[1]), call.kwargs
-    geometry = size, _pair(options["stride"] or size), _pair(options["padding"]), _pair(options["dilation"])
+    size, options = pair(call.args[1]), call.kwargs
+    geometry = size, pair(options["stride"] or size), pair(options["padding"]), pair(options["dilation"])
     return geometry == ((2, 2), (2, 2), (0, 0), (1, 1)) and not options["ceil_mode"]
-
-
-def _pair(option: Any) -> tuple:
-    return (option, option) if isinstance(option, int) else tuple(option)

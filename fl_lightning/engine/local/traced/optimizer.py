@@ -1,5 +1,6 @@
 """Reads a module's optimizer and its schedule once, and runs torch's own class of it on a stack of clients."""
 
+import copy
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -96,7 +97,12 @@ class StackedOptimizer:
     """Steps the first rows of each parameter: those of the clients that are still training."""
 
     def __init__(self, recipe: Recipe, parameters: Sequence[Tensor]) -> None:
-        self.recipe, self.parameters = recipe, [parameter.detach() for parameter in parameters]
+        # torch's fused kernels want contiguous tensors, so it gets each with its dimensions in the order of memory.
+        self._orders = [(0, *sorted(range(1, p.ndim), key=p.stride, reverse=True)) for p in parameters]
+        self.parameters = [p.detach().permute(order) for p, order in zip(parameters, self._orders, strict=True)]
+        self.recipe = recipe
+        self.gradients: Sequence[Tensor | None] = []
+        """Those of the last step."""
         fusable = recipe.kind in FUSABLE and parameters[0].device.type in ("cpu", "cuda")
         self._kernel = {"fused": True, "foreach": None} if fusable else {}
         groups = zip(recipe.groups, recipe.schedule[0], strict=True)
@@ -104,8 +110,8 @@ class StackedOptimizer:
             [options | self._kernel | {"params": [self.parameters[place] for place in own]} for own, options in groups]
         )
         for place, state in recipe.state.items():
-            parameter = self.parameters[place]
-            self.optimizer.state[parameter] = {key: _for_stack(key, value, parameter) for key, value in state.items()}
+            stacked = {key: self._for_stack(place, key, value) for key, value in state.items()}
+            self.optimizer.state[self.parameters[place]] = stacked
 
     def step(self, number: int, clients: int, gradients: Sequence[Tensor | None]) -> None:
         if clients < len(self.parameters[0]):
@@ -113,20 +119,18 @@ class StackedOptimizer:
         if 0 < number < len(self.recipe.schedule):
             for group, options in zip(self.optimizer.param_groups, self.recipe.schedule[number], strict=True):
                 group.update(options | self._kernel)
-        for parameter, gradient in zip(self.parameters, gradients, strict=True):
-            # A fused optimizer takes a parameter and its gradient to lie alike in memory.
-            is_ready = gradient is None or gradient.stride() == parameter.stride()
-            parameter.grad = gradient if is_ready else torch.empty_like(parameter).copy_(gradient)  # type: ignore[arg-type]
+        for parameter, order, gradient in zip(self.parameters, self._orders, gradients, strict=True):
+            parameter.grad = None if gradient is None else gradient.permute(order).contiguous()
+        self.gradients = gradients
         self.optimizer.step()
+
+    def _for_stack(self, place: int, key: str, value: Any) -> Any:
+        if not isinstance(value, Tensor) or key == "step":
+            return copy.deepcopy(value)
+        return torch.empty_like(self.parameters[place]).copy_(value[None].permute(self._orders[place]))
 
     def _keep_first(self, clients: int) -> None:
         for parameter in self.parameters:
             state = self.optimizer.state.get(parameter, {})
             state.update({key: value[:clients] for key, value in state.items() if getattr(value, "ndim", 0)})
             parameter.grad, parameter.data = None, parameter.data[:clients]
-
-
-def _for_stack(key: str, value: Any, parameter: Tensor) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    return value.clone() if key == "step" else torch.empty_like(parameter).copy_(value)

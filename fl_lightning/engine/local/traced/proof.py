@@ -14,6 +14,7 @@ from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.api.views import Delivery, Server, Turn
 from fl_lightning.engine.data.samples import Samples
 from fl_lightning.engine.local.traced.feed import loaded_batches, table_of
+from fl_lightning.engine.local.traced.stack import Stack
 from fl_lightning.engine.local.traced.tape import Untraceable
 from fl_lightning.engine.local.traced.trainer import TracedTrainer
 from fl_lightning.engine.round.composition import Composition
@@ -31,16 +32,27 @@ def prove(trainer: TracedTrainer, clients: Sequence[Samples]) -> None:
             _check_loading(trainer, clients)
             works = [trainer.work(turn) for turn in _turns(trainer, clients)]
             (stack,) = trainer.stacks_of(works)
-            list(stack.train())
+            _on_one_thread(stack)
             for row, (work, expected) in enumerate(zip(works, _turns(trainer, clients), strict=True)):
+                pairs = zip(stack.optimizer.gradients, model.layout.parameters, strict=True)
                 found = [
-                    torch.zeros_like(p[row]) if p.grad is None else p.grad[row] for p in stack.optimizer.parameters
+                    torch.zeros(shape, device=model.device) if own is None else own[row] for own, (_, shape) in pairs
                 ]
                 _compare(work.turn, found, expected, _sequential_gradients(trainer, expected))
         except Exception as error:
             raise Untraceable(f"its first step fails in a stack ({type(error).__name__}: {error})") from error
         finally:
             model.load(trainer.setup.initial)
+
+
+def _on_one_thread(stack: Stack) -> None:
+    """As in a round, where the number of threads decides which kernels are used."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        list(stack.train())
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _check_loading(trainer: TracedTrainer, clients: Sequence[Samples]) -> None:

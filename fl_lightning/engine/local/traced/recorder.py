@@ -99,7 +99,7 @@ class Recorder(TorchFunctionMode):
     def _check(self, function: Any, name: str, args: tuple, kwargs: dict) -> None:
         home = getattr(function, "__module__", None) or "torch"
         is_foreign = home.partition(".")[0] != "torch" or home.startswith("torch._ops")
-        rewrites = any(kwargs.get(key) is not None for key in ("out", "max_norm")) or kwargs.get("sparse")
+        rewrites = any(kwargs.get(key) is not None for key in ("out", "max_norm"))
         tracks = name == "instance_norm" and kwargs.get("running_mean") is not None
         if name in BEYOND_A_TAPE or is_foreign or rewrites or tracks:
             raise Untraceable(f"it uses {name} in a way that cannot be stacked")

@@ -1,14 +1,17 @@
 """Plays a tape for K copies of its batch and its weights."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from fl_lightning.engine.local.traced import products
 from fl_lightning.engine.local.traced.fusion import fused, fused_conv_pool
 from fl_lightning.engine.local.traced.recorder import dropout_mask
-from fl_lightning.engine.local.traced.rules import rule_for
+from fl_lightning.engine.local.traced.rules import arguments_of, pair, rule_for
 from fl_lightning.engine.local.traced.tape import Call, Slot, Tape, found_in, replaced
 
 Tap = Callable[[Call, list[Any]], None]
@@ -25,11 +28,32 @@ class Replay:
 
     def __init__(self, tape: Tape, device: torch.device) -> None:
         self.tape, self.device = fused(tape, device), device
+        _keep_freed_memory()
         self.readers = self.tape.readers()
         self.has_dropout = any(call.function is dropout_mask for call in tape.calls)
         self._rules = [
             call.function if call.function is fused_conv_pool else rule_for(call) for call in self.tape.calls
         ]
+
+    def calls_of(self, *functions: Callable) -> list[tuple[Call, dict[str, Any]]]:
+        """The calls of these layers' functions, each with its arguments by name."""
+        return [(call, arguments_of(call)) for call in self.tape.calls if call.function in functions]
+
+    @staticmethod
+    def weight_gradients(call: Call, x: Tensor, g: Tensor) -> Tensor | None:
+        """Each copy's gradient of a linear layer's or a plain convolution's weight, if the kernel can make it.
+
+        It is (K, height, width, inputs, outputs), from the layer's input and the gradient (K, positions, outputs).
+        """
+        arguments, window = arguments_of(call), products.Window()
+        shape = arguments["weight"].shape
+        if not products.fits(x, shape[1], shape[0], shape.numel()):
+            return None
+        if call.function is F.conv2d:
+            options = (arguments[name] for name in ("stride", "padding", "dilation"))
+            x, window = x.movedim(2, -1), products.Window(*map(pair, (shape[2:], *options)))
+        images = x if call.function is F.conv2d else x.reshape(len(x), 1, 1, -1, shape[1])
+        return products.weight_gradients(images, g[:, None, None], window)
 
     def takes_pixels(self, slot: Slot) -> bool:
         """Whether all that read this part of the batch scale uint8 pixels by themselves."""
@@ -74,6 +98,12 @@ class Replay:
             if tap is not None:
                 tap(call, values)
         return [values[slot.index].expand(copies, *slot.shape) for slot in tape.outputs]
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Until glibc has seen a large block freed, it gives memory back at every step and pays page faults for it."""
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def _made(call: Call, rule: Callable | None, values: list[Any]) -> list[Tensor]:

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fl_lightning.engine.local.traced import products
 from fl_lightning.engine.local.traced.tape import Call, Slot
 
 ELEMENTWISE = {
@@ -21,6 +22,8 @@ ELEMENTWISE = {
     *("detach", "clone", "float", "double", "long", "add", "sub", "mul", "div", "pow", "__rsub__", "__pow__"),
 }
 RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as", "contiguous"}
+FEWEST_ROWS = 256
+"""With fewer for each weight matrix, the kernel gains less than calling it costs."""
 POOLS = (F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d)
 
 
@@ -49,6 +52,11 @@ def arguments_of(call: Call) -> dict[str, Any]:
 
 
 _signature = functools.cache(inspect.signature)
+
+
+def pair(option: Any) -> tuple[int, int]:
+    """A convolution's or a pooling's option, for the height and the width."""
+    return (option, option) if isinstance(option, int) else (option[0], option[-1])
 
 
 def _count(*tensors: Tensor | None) -> int:
@@ -94,6 +102,16 @@ def _scaled_and_shifted(x: Tensor, weight: Tensor | None, bias: Tensor | None, s
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if weight.ndim != 3 or (bias is not None and bias.ndim != 2):
         return NotImplemented
+    outputs, inputs = weight.shape[1:]
+    is_tall = input.numel() >= FEWEST_ROWS * inputs * len(weight)
+    if (
+        is_tall
+        and len(input) == _count(input, weight, bias)
+        and products.fits(input, inputs, outputs, inputs * outputs)
+    ):
+        rows = input.reshape(_count(weight, bias), 1, 1, -1, inputs)
+        out = products.convolve(rows, weight.mT[:, None, None], bias, products.Window())
+        return out.reshape(*input.shape[:-1], outputs)
     if _count(weight, bias) == 1:
         return F.linear(input, weight.squeeze(0), None if bias is None else bias.squeeze(0))
     copies = _count(input, weight, bias)
@@ -114,6 +132,14 @@ def conv2d(
 ) -> Any:
     if input.ndim != 5:
         return NotImplemented
+    if (
+        groups == 1
+        and not isinstance(padding, str)
+        and products.fits(input, input.shape[2], weight.shape[1], weight.shape[1:].numel())
+    ):
+        images = _for_each(input, _count(input, weight, bias)).permute(0, 1, 3, 4, 2)
+        window = products.Window(*map(pair, (weight.shape[3:], stride, padding, dilation)))
+        return products.convolve(images, weight.permute(0, 3, 4, 2, 1), bias, window).permute(0, 1, 4, 2, 3)
     if _count(weight, bias) == 1:
         out = F.conv2d(_as_examples(input), _joined(weight, 1), _joined(bias, 1), stride, padding, dilation, groups)
         return out.unflatten(0, input.shape[:2])

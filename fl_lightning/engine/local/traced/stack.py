@@ -15,6 +15,7 @@ from torch import Tensor
 from fl_lightning.engine.api.views import Turn
 from fl_lightning.engine.data.samples import ArraySamples, scaled
 from fl_lightning.engine.local.stand_in import StandInTrainer
+from fl_lightning.engine.local.traced import products
 from fl_lightning.engine.local.traced.feed import Batch, side_by_side
 from fl_lightning.engine.local.traced.optimizer import Recipe, StackedOptimizer
 from fl_lightning.engine.local.traced.replay import Replay
@@ -142,7 +143,8 @@ def _laid_out(view: Tensor, slot: Slot, replay: Replay) -> Tensor:
     if functions == {F.linear} and view.ndim == 3:
         order = [0, 2, 1]
     elif functions == {F.conv2d} and view.ndim == 5:
-        order = [0, 1, 3, 4, 2]
+        has_kernel = products.fits(view, view.shape[2], view.shape[1], slot.shape.numel())
+        order = [0, 3, 4, 2, 1] if has_kernel else [0, 1, 3, 4, 2]
     return torch.empty_permuted(view.shape, order, dtype=view.dtype, device=view.device).copy_(view)
 
 
@@ -150,7 +152,7 @@ def _channels_last(images: Tensor) -> Tensor:
     """Pixels are reordered before they are scaled, while they take a quarter of the memory."""
     if images.dtype != torch.uint8 or images.ndim != 5:
         return images
-    return images.permute(1, 3, 4, 0, 2).contiguous().permute(3, 0, 4, 1, 2)
+    return images.permute(0, 1, 3, 4, 2).contiguous().permute(0, 1, 4, 2, 3)
 
 
 def _placed(tensor: Tensor, slot: Slot, device: torch.device) -> Tensor:

@@ -19,14 +19,25 @@ from fl_lightning.engine.local.stand_in import call_step, loss_of
 from fl_lightning.engine.local.traced.recorder import Recorder
 from fl_lightning.engine.local.traced.replay import Replay
 from fl_lightning.engine.local.traced.tape import Slot, Untraceable, Withheld, found_in, replaced
+from fl_lightning.engine.local.traced.watch import Watch
+
+OFF_THE_TAPE = -1
 
 
 class Entry(NamedTuple):
-    """A call of `self.log` or, given a metric, of its `update`, with slots in the places of its tensors."""
+    """A call of `self.log` or of a metric, with slots in the places of its tensors.
 
-    metric: Metric | None
+    Args:
+        method: The metric's. None for `self.log`.
+        args: The call's.
+        kwargs: The call's.
+        result: Stands for what it returns, in a later entry.
+    """
+
+    method: Callable | None
     args: tuple
     kwargs: dict[str, Any]
+    result: Slot
 
 
 class TracedStep(NamedTuple):
@@ -42,14 +53,14 @@ class TracedStep(NamedTuple):
 
     @property
     def has_metrics(self) -> bool:
-        return any(entry.metric is not None for entry in self.entries)
+        return any(entry.method is not None for entry in self.entries)
 
     def log(self, outputs: Sequence[Tensor], log: Callable) -> None:
         """Makes the step's calls of `self.log` and of its metrics, given one copy's outputs."""
         values = dict(zip(self.replay.tape.outputs, outputs, strict=True))
-        for metric, *arguments in self.entries:
-            args, kwargs = replaced(arguments, lambda part: values[part] if type(part) is Slot else part)
-            (log if metric is None else metric.update)(*args, **kwargs)
+        for method, args, kwargs, result in self.entries:
+            args, kwargs = replaced((args, kwargs), lambda part: values[part] if type(part) is Slot else part)
+            values[result] = (method or log)(*args, **kwargs)
 
 
 def trace_step(
@@ -58,6 +69,7 @@ def trace_step(
     batch_idx: Any,
     state: Sequence[Tensor],
     *,
+    with_logs: bool = True,
     is_known: Callable[[Tensor], bool] = lambda _: False,
     watching: Callable[[], AbstractContextManager] = nullcontext,
 ) -> TracedStep:
@@ -68,6 +80,7 @@ def trace_step(
         batch: Gives the form.
         batch_idx: Is handed to the step.
         state: The tensors for which a replay is given values: the trained parameters, and buffers that change.
+        with_logs: False leaves out what the step logs.
         is_known: Vouches for constant tensors beside the module's own.
         watching: Is entered around the step.
     """
@@ -81,7 +94,11 @@ def trace_step(
     recorder = Recorder(tensors_of(blank), state, lambda tensor: id(tensor) in own or is_known(tensor), counters)
     entries: list[Entry] = []
     try:
-        with _noting_logs(layers, recorder, entries), _no_draws(state[0].device), torch.enable_grad():
+        with (
+            _noting_logs(layers, recorder, entries if with_logs else None),
+            _no_draws(state[0].device),
+            torch.enable_grad(),
+        ):
             with watching(), recorder:
                 output = call_step(module.training_step, blank, batch_idx)
             loss = loss_of(output)
@@ -89,8 +106,36 @@ def trace_step(
         raise Untraceable(f"it fails on a batch of zeros ({type(error).__name__}: {error})") from error
     if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad or not recorder.tape.batch:
         raise Untraceable("it returns no loss to train on")
-    recorder.tape.outputs = list(dict.fromkeys([recorder.slot_of(loss), *found_in(entries, Slot)]))
+    logged = (slot for slot in found_in(entries, Slot) if slot.index != OFF_THE_TAPE)
+    recorder.tape.outputs = list(dict.fromkeys([recorder.slot_of(loss), *logged]))
     return TracedStep(Replay(recorder.tape, state[0].device), entries)
+
+
+def loss_logs(module: LightningModule, batch: Any) -> list[tuple[str, dict[str, Any]]] | None:
+    """The name and the options of each `self.log` in a step that does nothing but compute its loss and log that.
+
+    None for any other step. Whoever knows the loss of such a step can log it, and need not run the step.
+
+    Args:
+        module: Whose step it is.
+        batch: Gives the form.
+    """
+    state, trainer = [parameter for parameter in module.parameters() if parameter.requires_grad], module._trainer
+    try:
+        watch, module._trainer = Watch(module), Withheld("it reads the trainer")  # type: ignore[assignment]
+        index = Withheld("it reads batch_idx")
+        step = trace_step(module, batch, index, state, is_known=watch.knows, watching=watch.forbidding_effects)
+    except Untraceable:
+        return None
+    finally:
+        module._trainer = trainer
+    loss = step.replay.tape.outputs[0]
+    if all(
+        entry.method is None and entry.args[1:] == (loss,) and not set(found_in(entry.kwargs, Slot))
+        for entry in step.entries
+    ):
+        return [(entry.args[0], entry.kwargs) for entry in step.entries]
+    return None
 
 
 def _refuse_backward_hooks(layers: Sequence[nn.Module], state: Sequence[Tensor]) -> None:
@@ -101,7 +146,7 @@ def _refuse_backward_hooks(layers: Sequence[nn.Module], state: Sequence[Tensor])
 
 
 @contextmanager
-def _noting_logs(layers: Sequence[nn.Module], recorder: Recorder, entries: list[Entry]) -> Iterator[None]:
+def _noting_logs(layers: Sequence[nn.Module], recorder: Recorder, entries: list[Entry] | None) -> Iterator[None]:
     def written(value: Any) -> Any:
         if isinstance(value, Withheld) and value.withheld_slot is None:
             raise Untraceable(value.withheld_because)
@@ -109,9 +154,11 @@ def _noting_logs(layers: Sequence[nn.Module], recorder: Recorder, entries: list[
             return value.withheld_slot
         return recorder.slot_of(value) if isinstance(value, Tensor) else value
 
-    def note(metric: Metric | None, /, *args: Any, **kwargs: Any) -> Withheld:
-        entries.append(Entry(metric, *replaced((args, kwargs), written)))
-        return Withheld("it uses a metric's value for one batch")
+    def note(method: Callable | None, /, *args: Any, **kwargs: Any) -> Withheld:
+        result = Slot(OFF_THE_TAPE, torch.Size(), torch.float32, fixed=False)
+        if entries is not None:
+            entries.append(Entry(method, *replaced((args, kwargs), written), result))
+        return Withheld("it computes with a metric's value", result)
 
     def refuse() -> None:
         raise Untraceable("it computes or resets a metric")
@@ -121,7 +168,7 @@ def _noting_logs(layers: Sequence[nn.Module], recorder: Recorder, entries: list[
         if isinstance(layer, MODULES):
             patches.append((vars(layer), "log", partial(note, None)))
         elif isinstance(layer, Metric):
-            patches += [(vars(layer), name, partial(note, layer)) for name in ("forward", "update")]
+            patches += [(vars(layer), name, partial(note, getattr(layer, name))) for name in ("forward", "update")]
             patches += [(vars(layer), name, refuse) for name in ("compute", "reset")]
     originals = [attributes.get(name) for attributes, name, _ in patches]
     for attributes, name, stand_in in patches:

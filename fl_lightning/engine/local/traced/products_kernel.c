@@ -1,0 +1,61 @@
+/* Matrix products whose left factor and result are addressed through tables of offsets, for several copies at once.
+ *
+ * With the right tables that is a convolution, the gradient of its weight or the gradient of its input, and no patches
+ * are ever copied. Libraries are slow on these where layers are narrow and each client or record has its own result.
+ * products.py makes the tables and owns the memory, and calls this only on CPUs with AVX-512.
+ */
+#include <stdint.h>
+
+#if defined(__x86_64__)
+#define KERNEL __attribute__((target("avx512f,fma")))
+#else
+#define KERNEL
+#endif
+#define UNROLLED _Pragma("GCC unroll 8")
+
+enum { LANES = 16, TILE_ROWS = 8, WHOLE_INNER = 600, INNER_BLOCK = 128 };
+typedef float Lanes __attribute__((vector_size(LANES * sizeof(float)), aligned(sizeof(float)), may_alias));
+
+/* out[row, column] = bias[column] + sum over i of left[left_rows[row] + left_inner[i]] * right[i, column].
+ * A row of the result starts at out_rows[row], and each LANES of its columns lie out_columns[column / LANES] further. */
+typedef struct {
+    int64_t copies, rows, inner, columns, adds, right_row;
+    int64_t left_copy, right_copy, bias_copy, out_copy;
+    const float *left, *right, *bias;
+    float *out;
+    const int64_t *left_rows, *left_inner, *out_rows, *out_columns;
+} Product;
+
+/* TILE_ROWS rows and one or two vectors of columns, which stay in registers. Rows past the end repeat the last. */
+KERNEL static inline __attribute__((always_inline)) void tile(const Product *p, int64_t copy, int64_t row, int64_t column,
+                                                              int64_t first, int64_t last, const int vectors) {
+    const float *left[TILE_ROWS], *right = p->right + copy * p->right_copy + first * p->right_row + column;
+    Lanes sums[TILE_ROWS][2] = {{{0}}};
+    UNROLLED for (int r = 0; r < TILE_ROWS; r++)
+        left[r] = p->left + copy * p->left_copy + p->left_rows[row + r < p->rows ? row + r : p->rows - 1];
+    for (int64_t i = first; i < last; i++, right += p->right_row) {
+        const int64_t at = p->left_inner[i];
+        UNROLLED for (int r = 0; r < TILE_ROWS; r++) UNROLLED for (int v = 0; v < vectors; v++)
+            sums[r][v] += left[r][at] * ((const Lanes *)right)[v];
+    }
+    UNROLLED for (int r = 0; r < TILE_ROWS; r++) UNROLLED for (int v = 0; v < vectors; v++) if (row + r < p->rows) {
+        Lanes *out = (Lanes *)(p->out + copy * p->out_copy + p->out_rows[row + r] + p->out_columns[column / LANES + v]);
+        if (p->adds || first) *out += sums[r][v];
+        else if (p->bias) *out = sums[r][v] + ((const Lanes *)(p->bias + copy * p->bias_copy + column))[v];
+        else *out = sums[r][v];
+    }
+}
+
+KERNEL void multiply(const Product *given) {
+    const Product own = *given, *p = &own;
+    const int64_t block = p->inner > WHOLE_INNER ? INNER_BLOCK : p->inner;
+    for (int64_t copy = 0; copy < p->copies; copy++)
+        for (int64_t first = 0; first < p->inner; first += block) {
+            const int64_t last = first + block < p->inner ? first + block : p->inner;
+            for (int64_t row = 0; row < p->rows; row += TILE_ROWS)
+                for (int64_t column = 0; column < p->columns; column += 2 * LANES) {
+                    if (column + 2 * LANES <= p->columns) tile(p, copy, row, column, first, last, 2);
+                    else tile(p, copy, row, column, first, last, 1);
+                }
+        }
+}

@@ -1,0 +1,162 @@
+"""DP-SGD by layers on users' modules: the update of a loop over records, and the clip's bound at any weights."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import user_networks as networks
+from strangers import LR, by_product, error_against_loop, parameters
+from torch import nn
+from torch.utils.data import TensorDataset
+from user_networks import CLASSES, Net
+
+from fl_lightning.callbacks import DPSGD
+from fl_lightning.callbacks.defenses.dp_sgd import layerwise
+from fl_lightning.callbacks.defenses.dp_sgd.sample_gradients import SampleGradients
+from helpers import fit
+
+CLIP = 0.3
+
+
+class Wide(Net):
+    """Wide enough for the compiled kernel, and for norms from inner products over several positions."""
+
+    shape = (3, 12, 12)
+
+    def build(self):
+        self.stem, self.body = nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(16, 16, (3, 2), (2, 1), dilation=(1, 2))
+        self.each, self.last, self.head = nn.Linear(16, 16), nn.Conv2d(16, 20, 4, 4), nn.Linear(20, CLASSES)
+
+    def forward(self, x):
+        x = self.each(self.body(self.stem(x).relu()).movedim(1, -1)).movedim(-1, 1)
+        return self.head(self.last(x).mean((2, 3)))
+
+
+@pytest.fixture
+def left_out(monkeypatch):
+    """For each step of training by layers, the records that took another route."""
+    steps, add = [], SampleGradients.add_traced
+
+    def noted(self, *arguments, **options):
+        positions = add(self, *arguments, **options)
+        steps.extend([] if options else [positions])
+        return positions
+
+    monkeypatch.setattr(SampleGradients, "add_traced", noted)
+    return steps
+
+
+def records_of(kind, count=6):
+    return list(zip(*kind.examples(count), strict=True))
+
+
+def clipped_sum(make, records, **options):
+    module = make()
+    start = parameters(module)
+    return (start - by_product(module, records, "federation", steps=1, clip=CLIP, **options)) * len(records) / LR
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize(
+    ("kind", "way"),
+    [*((kind, "federation") for kind in (*networks.APART, Wide) if kind is not networks.Frozen), (Wide, "poisson")],
+)
+def test_the_update_is_that_of_a_loop_over_records(kind, way, left_out):
+    assert error_against_loop(kind, records_of(kind), way) < 1e-4
+    assert left_out == [[], []]
+
+
+def test_frozen_layers_take_no_part(left_out):
+    def partly_frozen():
+        module = networks.Transformer()
+        for frozen in (module.words, module.layer.linear1.weight, module.layer.norm1, module.head.bias):
+            frozen.requires_grad_(False)
+        return module
+
+    assert error_against_loop(partly_frozen, records_of(networks.Transformer), "federation") < 1e-4
+    assert left_out == [[], []]
+
+
+def test_a_step_is_recorded_anew_as_its_schedule_moves(left_out):
+    class Scheduled(Net):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * (self.global_step == 0)
+
+    once, twice = (by_product(Scheduled(), records_of(Net), "federation", steps=steps) for steps in (1, 2))
+    assert torch.equal(once, twice)
+    assert left_out == [[], [], []]
+
+
+def test_a_layer_that_mixes_a_batch_sees_each_record_alone(left_out):
+    records = records_of(Net)
+    sums = [
+        clipped_sum(networks.CentresTheBatch, chosen, check_gradients=False)
+        for chosen in (records, [(torch.full((6,), 1e3), torch.tensor(0)), *records])
+    ]
+    assert 0 < (sums[0] - sums[1]).norm() <= CLIP * 1.001
+    assert left_out == [[], []]
+
+
+@pytest.mark.parametrize("kind", [networks.LeNet, networks.Residual, Wide])
+@pytest.mark.parametrize("value", [1e15, 1e38, torch.nan])
+def test_a_record_that_overflows_moves_the_sum_by_the_clip_at_most(kind, value, left_out):
+    records = records_of(kind)
+    with_outlier = [*records[:3], (records[0][0] * value, records[0][1]), *records[3:]]
+    assert (clipped_sum(kind, with_outlier) - clipped_sum(kind, records)).norm() <= CLIP * 1.001
+    assert left_out in ([[], []], [[3], []])
+
+
+class Cancels(Net):
+    """A server's weights: two positions have nearly one huge input, and opposite gradients at the output."""
+
+    shape = (2, 16)
+
+    def build(self):
+        self.offset = nn.Parameter(torch.full((16,), 3e6), requires_grad=False)
+        self.each = nn.Linear(16, CLASSES * 4, bias=False)
+        self.each.weight.data /= 1e7
+
+    def forward(self, x):
+        out = self.each(x + self.offset)
+        return (out[:, 0] - out[:, 1])[:, :CLASSES]
+
+
+def test_a_norm_that_cancels_is_not_trusted(left_out, monkeypatch):
+    # The self-check passes as it would if these weights came in a later round.
+    monkeypatch.setattr(
+        "fl_lightning.callbacks.defenses.dp_sgd.self_check.SelfCheck._recording_agrees", lambda *_: True
+    )
+    record = records_of(Cancels)[0]
+    assert clipped_sum(Cancels, [record] * 2, check_gradients=False).norm() <= 2 * CLIP * 1.001
+    assert left_out == [[0, 1]]
+
+
+def test_a_wrong_norm_does_not_pass_the_self_check(left_out, monkeypatch):
+    right = layerwise.linear_term
+    monkeypatch.setattr(
+        layerwise, "linear_term", lambda *own: (term := right(*own))._replace(squared_norms=term.squared_norms / 2)
+    )
+    assert error_against_loop(Net, records_of(Net), "federation") < 1e-4
+    assert left_out == []
+
+
+def test_dropout_draws_a_mask_for_each_record(left_out):
+    class Drops(Net):
+        def forward(self, x):
+            return self.head(F.dropout(x, 0.5, self.training))
+
+    moved = clipped_sum(Drops, [(torch.full((6,), 9.0), torch.tensor(0))] * 8)
+    assert CLIP < moved.norm() < 0.99 * 8 * CLIP
+    assert left_out == [[]]
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_the_logged_loss_is_the_batchs(reduction):
+    class Logs(Net):
+        def training_step(self, batch, batch_idx):
+            self.log("loss", loss := F.cross_entropy(self(batch[0]), batch[1], reduction=reduction))
+            return loss
+
+    inputs, labels = Net.examples(6)
+    outcome = fit(DPSGD(noise_multiplier=1), module=Logs(), data=[TensorDataset(inputs, labels)], rounds=1)[1]
+    expected = F.cross_entropy(Logs()(inputs), labels, reduction=reduction).item()
+    assert outcome.metrics["train/loss"] == pytest.approx(expected, rel=1e-5)
