@@ -28,7 +28,7 @@ class Scaffold(fl.FederatedCallback):
         correction = self.layout.named(turn.delivery.extras["control"] - turn.state(self).get("control", 0))
         for name, parameter in fl.trained_parameters(pl_module).items():
             if name in correction and parameter.grad is not None:
-                parameter.grad += correction[name]
+                parameter.grad += correction[name].to(parameter.device)
 
     def on_local_end(self, turn: fl.Turn) -> None:
         mean_gradient = (turn.received - turn.trained)[turn.layout.injected_size :] / turn.scratch.get("distance", 1)

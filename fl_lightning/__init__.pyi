@@ -13,7 +13,12 @@ from .engine.api.reporting import (
 from .engine.api.results import Adversary as Adversary, AttackResult as AttackResult, Verdict as Verdict
 from .engine.api.scoring import Scoring as Scoring
 from .engine.api.setup import Setup as Setup
-from .engine.api.streams import Stream as Stream, Streams as Streams, unseeded_globals as unseeded_globals
+from .engine.api.streams import (
+    Stream as Stream,
+    Streams as Streams,
+    isolated_globals as isolated_globals,
+    unseeded_globals as unseeded_globals,
+)
 from .engine.api.views import (
     Commit as Commit,
     Delivery as Delivery,

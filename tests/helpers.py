@@ -44,7 +44,7 @@ def classifier(name="mlp", seed=0, norm=None, shape=(1, 8, 8), **recipe):
 
 
 def weights(module):
-    return torch.cat([tensor.detach().double().flatten().cpu() for tensor in module.state_dict().values()])
+    return torch.cat([tensor.detach().cpu().double().flatten() for tensor in module.state_dict().values()])
 
 
 def fit(*callbacks, module=None, data=None, rounds=2, resume=None, precision="32-true", **options):

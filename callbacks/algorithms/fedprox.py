@@ -30,5 +30,5 @@ class FedProx(FederatedCallback):
         received = turn.layout.named(turn.received)
         for name, parameter in trained_parameters(pl_module).items():
             if name in received and self.mu:
-                pull = self.mu * (parameter.detach() - received[name])
+                pull = self.mu * (parameter.detach() - received[name].to(parameter.device))
                 parameter.grad = pull if parameter.grad is None else pull.add_(parameter.grad)

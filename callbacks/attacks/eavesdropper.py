@@ -150,7 +150,7 @@ class Eavesdropper(FederatedCallback):
 
     def _after(self, strategy: str, reading: Tensor) -> Tensor:
         """A strategy's estimate once it has taken a reading in: eq. 4 under FLIP, Appendix C under FLOP."""
-        estimate = self.estimates[strategy] + reading if self._setup.protocol == "flip" else reading
+        estimate = self.estimates[strategy].to(reading) + reading if self._setup.protocol == "flip" else reading
         return self._setup.layout.repair(estimate)
 
     def on_commit(self, commit: Commit) -> None:

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from lightning.fabric import Fabric
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.seed import isolate_rng
 
 from fl_lightning.engine.api.callback import FederatedCallback
 from fl_lightning.engine.api.reporting import Outcome, Reporter
-from fl_lightning.engine.api.streams import Streams
+from fl_lightning.engine.api.streams import Streams, isolated_globals
 from fl_lightning.engine.data.loaders import as_federated
 from fl_lightning.engine.lightning_classes import MODULES
 from fl_lightning.engine.loop import Loop
@@ -51,7 +50,7 @@ class Federation(FederationOptions, LocalWork):
                 By default, the module's own loaders.
             resume: A checkpoint to go on from. Without one, callbacks and privacy budgets start afresh.
         """
-        with isolate_rng(include_cuda=torch.cuda.is_initialized()):
+        with isolated_globals():
             loop = self.prepare(module, data, resume=resume)
             return loop.run(self.reporters, Path(self.checkpoint) if self.checkpoint else None)
 

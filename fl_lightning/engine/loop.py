@@ -98,7 +98,7 @@ class Loop:
         shared: dict[str, Any] = {"setup": self.setup, "callbacks": self.callbacks, "processes": self.processes}
         self.clients = Clients(**shared, data=data.clients, trainer=trainer)
         self.runner = RoundRunner(**shared, clients=self.clients)
-        self.server_optimizer = ServerOptimizer(options, self.model.layout, self.model.device)
+        self.server_optimizer = ServerOptimizer(options, self.model.layout, self.setup.device)
         self.weights = self.setup.initial
         self.history: list[Metrics] = []
         self._resumed = False

@@ -11,11 +11,21 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torchmetrics import Metric
 
-from fl_lightning import Injected, Records, UserError, flatten, form_of, has_own, in_float64, labels_of, loss_logs
+from fl_lightning import (
+    Injected,
+    Records,
+    UserError,
+    flatten,
+    form_of,
+    has_own,
+    in_float64,
+    isolated_globals,
+    labels_of,
+    loss_logs,
+)
 from fl_lightning.callbacks.defenses.dp_sgd import layerwise
 from fl_lightning.callbacks.defenses.dp_sgd.clipping import clip_factors
 from fl_lightning.callbacks.defenses.dp_sgd.record_step import RecordStep
@@ -65,7 +75,7 @@ class SelfCheck:
 
     def plan(self) -> Plan:
         """How to get each record's gradient. It is tried at weights that no server chose."""
-        with isolate_rng(include_cuda=torch.cuda.is_initialized()):
+        with isolated_globals():
             for weights in (self.step.at_random_weights, nullcontext):
                 try:
                     with weights():
@@ -79,7 +89,7 @@ class SelfCheck:
 
     def loss_is_a_sum(self, plan: Plan, key: str) -> bool:
         """Refuses a loss that is not made of one term a record. False: this batch could not tell."""
-        with isolate_rng(include_cuda=torch.cuda.is_initialized()):
+        with isolated_globals():
             try:
                 with self.step.at_random_weights():
                     return self._compare(plan, key)

@@ -63,7 +63,7 @@ class ClientSection(LocalWork):
 
 @dataclass(kw_only=True, eq=False)
 class FabricSection(Settings):
-    accelerator: Literal["auto", "cpu", "cuda", "gpu"] = setting("auto", "auto takes CUDA where there is one")
+    accelerator: Literal["auto", "cpu", "cuda", "gpu", "mps"] = setting("auto", "auto takes CUDA where there is one")
     devices: int | Literal["auto"] = setting(1, "Processes on a node; auto: one a GPU, or one a core", at_least=1)
     num_nodes: int = setting(1, "Nodes, started by torchrun or SLURM", at_least=1)
     precision: Literal["32-true", "64-true", "bf16-mixed", "16-mixed"] = setting("32-true", "Of local training")

@@ -15,6 +15,7 @@ from fl_lightning.engine.data.batch_parts import parts_of_data
 from fl_lightning.engine.data.batches import BatchParts
 from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.engine.data.sampling import Batching
+from fl_lightning.engine.devices import precise_device
 from fl_lightning.engine.local.preparation import prepare_module
 from fl_lightning.errors import UserError, unknown
 from fl_lightning.models import Classifier
@@ -29,7 +30,10 @@ def assemble(recording: Recording, config: Config, written: Mapping[str, Any]) -
     first = recording.updates[0]
     if config.client.lr is None:
         config.client.lr = first.entry.lr
-    fabric = assembly.build_fabric(replace(config.fabric, devices=1, num_nodes=1))
+    fabric = assembly.build_fabric(one_process := replace(config.fabric, devices=1, num_nodes=1))
+    if precise_device(fabric.device) != fabric.device:
+        # Examining is all attacks and checks, which need float64.
+        fabric = assembly.build_fabric(replace(one_process, accelerator="cpu"))
     state, source = first.before(), first.before_source
     numbers = {client: number for number, client in enumerate(recording.clients)}
     doubt = None

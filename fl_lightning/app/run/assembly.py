@@ -49,6 +49,8 @@ def uses_gpu(accelerator: str) -> bool:
 def build_fabric(section: FabricSection) -> Fabric:
     cores, on_gpu = count_cores(), uses_gpu(section.accelerator)
     available = torch.cuda.device_count() if on_gpu else cores * bound_tasks(cores)
+    if section.accelerator == "mps":
+        on_gpu, available = True, int(torch.backends.mps.is_available())
     devices = max(available, 1) if section.devices == "auto" else section.devices
     # CPU processes can share a core, and two are allowed anywhere so that a multi-process set-up can be tried.
     if devices > (available if on_gpu else max(available, 2)):
@@ -58,7 +60,7 @@ def build_fabric(section: FabricSection) -> Fabric:
         torch.set_num_threads(section.threads or cores_of_process(cores, devices))
     try:
         return Fabric(
-            accelerator="cuda" if on_gpu else "cpu",
+            accelerator="mps" if section.accelerator == "mps" else "cuda" if on_gpu else "cpu",
             devices=devices,
             num_nodes=section.num_nodes,
             precision=section.precision,

@@ -74,6 +74,10 @@ class FederatedCallback(Settings, EitherCallback):
             # Found by its public name: the bridge is built on this class, and only a stock Trainer needs it.
             pkgutil.resolve_name("fl_lightning:TrainerBridge").attach(trainer)
 
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        # A Trainer would load the state before `on_federation_start` has made room for it. The bridge does so after.
+        checkpoint["callbacks"].pop(self.state_key, None)
+
     def budget_state(self) -> dict[str, Any]:
         """What this callback has spent of its privacy budget, as plain values that JSON holds. Empty if nothing.
 

@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from fl_lightning.engine.devices import precise_device
 from fl_lightning.errors import UserError
 
 Entries = tuple[tuple[str, tuple[int, ...]], ...]
@@ -108,15 +109,20 @@ class FlatModel:
         return self._parameters[0].device
 
     @property
+    def vector_device(self) -> torch.device:
+        """Defences, the server and attacks work in float64, so on a device without it their vectors are on the CPU."""
+        return precise_device(self.device)
+
+    @property
     def dtype(self) -> torch.dtype:
         return self._parameters[0].dtype
 
     def read(self) -> Tensor:
-        return flatten(self._tensors()).to(self.dtype)
+        return flatten(self._tensors()).to(self.vector_device, self.dtype)
 
     @torch.no_grad()
     def load(self, vector: Tensor, *, reset_other_buffers: bool = True) -> None:
-        torch._foreach_copy_(self._tensors(), list(self.layout.named(vector.to(self.device)).values()))
+        torch._foreach_copy_(self._tensors(), list(self.layout.named(vector.to(self.device, self.dtype)).values()))
         if reset_other_buffers:
             for (owner, name), initial in self._fixed:
                 setattr(owner, name, initial.clone())

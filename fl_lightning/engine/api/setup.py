@@ -57,8 +57,8 @@ class Setup:
 
     @property
     def device(self) -> torch.device:
-        """Where the model is."""
-        return self._model.device
+        """Where weights, messages and means are: with the model, or on the CPU if its device has no float64 (MPS)."""
+        return self._model.vector_device
 
     @property
     def architecture(self) -> LightningModule:
@@ -66,8 +66,8 @@ class Setup:
         return self._evaluator.module
 
     def build(self, weights: Tensor) -> LightningModule:
-        """A private copy of the module that holds these weights."""
-        clone = copy.deepcopy(self._evaluator.module)
+        """A private copy of the module that holds these weights, on `device`."""
+        clone = copy.deepcopy(self._evaluator.module).to(self.device)
         FlatModel(clone, with_buffers=bool(self.layout.buffers)).load(weights)
         return clone
 

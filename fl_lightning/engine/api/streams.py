@@ -5,7 +5,7 @@ import os
 import random
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -99,12 +99,32 @@ class Streams:
 
 
 @contextmanager
+def isolated_globals() -> Iterator[None]:
+    """Afterwards the global generators are as they were, those of the GPUs too."""
+    device = _accelerator_in_use()
+    on_cuda = device is not None and device.type == "cuda"
+    with isolate_rng(include_cuda=on_cuda), ExitStack() as restoring:
+        if device is not None and not on_cuda:
+            backend = torch.get_device_module(device)
+            restoring.callback(backend.set_rng_state, backend.get_rng_state())
+        yield
+
+
+@contextmanager
 def unseeded_globals() -> Iterator[None]:
     """Inside, the global generators follow no seed that anyone knows. Afterwards they are as they were."""
-    on_gpu = torch.cuda.is_initialized()
-    with isolate_rng(include_cuda=on_gpu):
-        _seed_globals(secrets.randbits(32), torch.device("cuda") if on_gpu else None)
+    with isolated_globals():
+        _seed_globals(secrets.randbits(32), _accelerator_in_use())
         yield
+
+
+def _accelerator_in_use() -> torch.device | None:
+    """CUDA counts once it has started: to read its generators would start it."""
+    device = torch.accelerator.current_accelerator()
+    if device is None:
+        return None
+    backend = torch.get_device_module(device)
+    return device if getattr(backend, "is_initialized", backend.is_available)() else None
 
 
 def _seed_globals(seed: int, device: torch.device | None) -> None:

@@ -119,7 +119,7 @@ class TrainerClient:
 
     def begin(self, number: int, weights: Any = None) -> Turn:
         self.check_module(in_round=False)
-        weights = self.live.read() if weights is None else weights.to(self.live.device)
+        weights = self.live.read() if weights is None else weights.to(self.setup.device)
         turn = self.clients.deliver(0, self.runner.open(number, weights, [0]))
         if turn.delivery.injected_module is not None or turn.delivery.weights is not weights:
             raise UserError("a callback cannot alter the model that a stock Trainer trains; attack on a replay instead")

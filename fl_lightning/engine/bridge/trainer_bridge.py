@@ -8,12 +8,11 @@ from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
-from lightning.pytorch.utilities.seed import isolate_rng
 
 from fl_lightning.engine.api.callback import FederatedCallback
 from fl_lightning.engine.api.contract import Capability
 from fl_lightning.engine.api.reporting import Metrics, Outcome
-from fl_lightning.engine.api.streams import Streams
+from fl_lightning.engine.api.streams import Streams, isolated_globals
 from fl_lightning.engine.api.views import Turn
 from fl_lightning.engine.bridge.checks import averages_weights, check_monitored
 from fl_lightning.engine.bridge.client import TrainerClient
@@ -91,7 +90,7 @@ class TrainerBridge(Settings, EitherCallback):
         budgets = {callback.key: budget for callback in callbacks if (budget := callback.budget_state())}
         earlier_fits = max((budget["fits"] for budget in budgets.values()), default=0)
         self._earlier_fits = saved.get("earlier_fits", 0) if saved else earlier_fits
-        with isolate_rng():
+        with isolated_globals():
             client = self._client = TrainerClient(
                 trainer,
                 pl_module,
@@ -155,7 +154,7 @@ class TrainerBridge(Settings, EitherCallback):
     def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         assert self._client is not None
         if self._turn is None:
-            with isolate_rng():
+            with isolated_globals():
                 self._turn = trainer.federated_turn = self._client.begin(len(self.history) + 1)
             self._round_began = trainer.global_step
         # A loader starts over after a resume in mid-epoch, so its records may be used once more.
@@ -230,7 +229,7 @@ class TrainerBridge(Settings, EitherCallback):
             return
         if self._client.guard is not None:
             check_monitored(trainer, self._client.callbacks)
-        with isolate_rng():
+        with isolated_globals():
             report = self._client.end(self._turn, self.history[-1] if self.history else {})
         self._turn = None
         self.history.append(report.metrics)

@@ -5,9 +5,9 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 
+from fl_lightning.engine.api.streams import isolated_globals
 from fl_lightning.engine.data.batches import LABEL_KEYS, BatchParts, all_inputs_of, labels_of, tensors_of
 from fl_lightning.engine.data.samples import ArraySamples, Samples
 from fl_lightning.engine.data.structure import Key, parts_of
@@ -21,7 +21,7 @@ def parts_of_data(given: BatchParts, module: nn.Module, samples: Samples | None)
     """As `resolve_parts`, for a batch of the first examples."""
     if samples is None or isinstance(samples, ArraySamples):
         return given
-    with isolate_rng(include_cuda=False):
+    with isolated_globals():
         return resolve_parts(given, module, samples.head(2).whole())
 
 

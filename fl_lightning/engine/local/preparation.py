@@ -12,6 +12,7 @@ from fl_lightning.engine.api.contract import Capability
 from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.engine.data.samples import DatasetSamples, LoaderHabits
 from fl_lightning.engine.data.sampling import PLAIN, Batching, Cohorts, numbered_patients
+from fl_lightning.engine.devices import precise_device
 from fl_lightning.engine.lightning_classes import has_own
 from fl_lightning.engine.local.optimizers import configured_optimizer
 from fl_lightning.engine.local.stand_in import StandInTrainer
@@ -82,6 +83,8 @@ def prepare_module(module: LightningModule, data: FederatedData, fabric: Fabric,
     name, precision = type(module).__name__, fabric.strategy.precision
     if precision.precision not in PRECISIONS:
         raise UserError(f"precision {precision.precision} is not supported; choose from: {', '.join(PRECISIONS)}")
+    if precision.precision == "64-true" and precise_device(fabric.device) != fabric.device:
+        raise UserError(f"{fabric.device.type} has no float64; choose the precision 32-true, or the CPU")
     if not has_own(module, "training_step"):
         raise UserError(f"{name} has no training_step")
     with StandInTrainer.for_work(batching).driving(module):

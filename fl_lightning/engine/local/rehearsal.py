@@ -6,10 +6,10 @@ from contextlib import redirect_stdout
 from types import SimpleNamespace
 from typing import Any
 
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fl_lightning.engine.api.streams import isolated_globals
 from fl_lightning.engine.data.structure import leaves_of
 
 EPOCH_HOOKS = ("on_train_start", "on_train_epoch_start", "on_train_epoch_end")
@@ -43,7 +43,7 @@ def runs_blind(module: Any, hook: str) -> bool:
     originals = {name: attributes[name] for name in stand_ins if name in attributes}
     attributes.update(stand_ins)
     try:
-        with isolate_rng(include_cuda=False), redirect_stdout(io.StringIO()), _OnlyNewTensors():
+        with isolated_globals(), redirect_stdout(io.StringIO()), _OnlyNewTensors():
             getattr(module, hook)()
     except Exception:  # The real call follows, and raises whatever is a true fault.
         return False

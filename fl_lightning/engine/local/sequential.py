@@ -74,14 +74,17 @@ class SequentialTrainer:
         for turn in itertools.chain.from_iterable(groups):
             turn.streams.seed_private_globals("training", turn.client, self.model.device)
             self.model.load(turn.delivery.weights)
-            injected = turn.delivery.injected_module
+            if (injected := turn.delivery.injected_module) is not None:
+                injected.to(self.model.device)
             fit = _Fit(self, self.module if injected is None else Injected(injected, self.module), turn, callbacks)
             if self.guard is None:
                 fit.run()
             else:
                 self._run_guarded(fit, self.guard)
-            added = [tensor for tensor in injected.parameters() if tensor.requires_grad] if injected is not None else []
-            turn.trained = flatten([*added, self.model.read()]) if added else self.model.read()
+            turn.trained = self.model.read()
+            if injected is not None:
+                added = [tensor for tensor in injected.to(turn.trained.device).parameters() if tensor.requires_grad]
+                turn.trained = flatten([*added, turn.trained])
 
     def _run_guarded(self, fit: "_Fit", guard: ModuleGuard) -> None:
         """Nothing passes from this client to the next, or into the final model, but its update."""

@@ -21,10 +21,11 @@ def train_stack(
     network: nn.Sequential,
     template: torch.optim.Optimizer,
     autocast: Callable[[], AbstractContextManager],
+    device: torch.device,
 ) -> Iterator[bool]:
     """Yields after each step. The longest turn comes first, so the clients still training are the first rows."""
     turns, layers = sorted(turns, key=lambda turn: -turn.batching.steps), list(network)
-    weights = torch.stack([turn.received for turn in turns])
+    weights = torch.stack([turn.received for turn in turns]).to(device)
     views = stacked_parameters(turns[0].layout, weights)
     parameters = [view.clone(memory_format=torch.contiguous_format) for view in views]
     optimizer, examples = _StackedOptimizer(template, parameters), cast(ArraySamples, turns[0].data)
@@ -43,6 +44,7 @@ def train_stack(
 
     torch._foreach_copy_(views, parameters)
     means = (losses * shares).sum(2).T.tolist()
+    weights = weights.to(turns[0].received.device)
     for turn, trained, own_means, own_sizes in zip(turns, weights, means, sizes.T.tolist(), strict=True):
         last_epoch = range(turn.batching.steps - len(turn.epochs[-1]), turn.batching.steps)
         seen = sum(own_sizes[step] for step in last_epoch)

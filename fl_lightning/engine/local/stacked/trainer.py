@@ -89,5 +89,5 @@ class StackedTrainer:
         stacks = [
             plain for group in groups if (plain := [turn for turn in group if turn.delivery.injected_module is None])
         ]
-        trainings = (train_stack(turns, self.network, self.optimizer, self.autocast) for turns in stacks)
+        trainings = (train_stack(turns, self.network, self.optimizer, self.autocast, self.device) for turns in stacks)
         take_steps(trainings, self.sizes.threads)

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fl_lightning.engine.api.layout import flatten
-from fl_lightning.engine.api.streams import Streams
+from fl_lightning.engine.api.streams import Streams, isolated_globals
 from fl_lightning.engine.api.views import Delivery, Server, Turn
 from fl_lightning.engine.data.samples import Samples
 from fl_lightning.engine.local.traced.feed import loaded_batches, table_of
@@ -27,7 +26,7 @@ SHAPES_SEEN = 8
 def prove(trainer: TracedTrainer, clients: Sequence[Samples]) -> None:
     """Raises `Untraceable` unless the gradients, the update and all that is logged are the sequential trainer's."""
     model = trainer.sequential.model
-    with isolate_rng(include_cuda=torch.cuda.is_initialized()), torch.enable_grad():
+    with isolated_globals(), torch.enable_grad():
         try:
             _check_loading(trainer, clients)
             works = [trainer.work(turn) for turn in _turns(trainer, clients)]
