@@ -82,3 +82,6 @@ if __name__ == "__main__":
     own_split = Subset(TRAIN, range(torch.distributed.get_rank(), 200))
     with pytest.raises(UserError, match="split the training data differently"):
         train(c.DPSGD(noise_multiplier=1), loader=DataLoader(own_split, 16), devices=2)
+    # A process that left while the other was still in the last collective would break its connection.
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()

@@ -45,11 +45,11 @@ class TracedLayers:
             step.guard.undo()
         trained = {id(parameter) for parameter in step.trained}
         pairs = zip(self.replay.tape.state, self.state, strict=True)
-        self.copied = {slot: parameter for slot, parameter in pairs if id(parameter) in trained}
+        self.copied: dict[Any, Tensor] = {slot: parameter for slot, parameter in pairs if id(parameter) in trained}
         self.layers: dict[Any, tuple[dict[str, Any], Tensor, Tensor | None]] = {}
         """For each call that is taken apart: its arguments, its weight, and its bias if that is shared too."""
         for call, arguments in self.replay.calls_of(F.linear, F.conv2d, F.embedding):
-            weight, bias = (arguments.get(role) for role in ("weight", "bias"))
+            weight, bias = arguments["weight"], arguments.get("bias")
             if call.with_gradient and self._is_used_once(weight) and _is_plain(call.function, arguments):
                 shared_bias = self.copied.pop(bias) if self._is_used_once(bias) else None
                 self.layers[call] = arguments, self.copied.pop(weight), shared_bias
@@ -141,7 +141,7 @@ def _is_ghost(positions: int, inputs: int, outputs: int) -> bool:
 
 def _matrix_term(weight: Tensor, x: Tensor, g: Tensor) -> Term:
     """For inputs (records, positions, inputs), and gradients (records, positions, outputs)."""
-    if _is_ghost(*x.shape[1:], g.shape[2]):
+    if _is_ghost(x.shape[1], x.shape[2], g.shape[2]):
         return layerwise.linear_term(weight, x.mT, g.mT)
     return layerwise.built(weight, g.mT @ x)
 

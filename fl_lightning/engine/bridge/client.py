@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from fl_lightning.engine.api.callback import FederatedCallback
 from fl_lightning.engine.api.contract import Capability
@@ -69,10 +70,7 @@ class TrainerClient:
         self.live = FlatModel(module, with_buffers=not self.withholds_buffers)
         self.attacked = any(callback.contract.attack for callback in self.callbacks)
         self.writes_back = any(not c.contract.attack for hook in CHANGING_HOOKS for c in self.callbacks.having(hook))
-        # Attacks load other weights and train, so they get a copy. Their examples have passed the transfer hooks.
-        spare = copy.deepcopy(module) if self.attacked else module
-        if self.attacked:
-            vars(spare).update(dict.fromkeys(TRANSFER_HOOKS, _unchanged))
+        spare = _copy_for_attacks(module) if self.attacked else module
         model = FlatModel(spare, with_buffers=not self.withholds_buffers)
         self.evaluator = Evaluator(model, spare, trainer.precision_plugin.forward_context)
         samples, batching = known_samples(trainer.train_dataloader), self._batching(trainer)
@@ -207,6 +205,20 @@ class TrainerClient:
             return None
         data, last = replace(self.data, clients=[self._seen]), server.round == self.setup.rounds
         return GroundTruth(data=data, evaluator=self.evaluator, evaluating=True, last=last)
+
+
+class _OneProcessBatchNorm(nn.SyncBatchNorm):
+    forward = _BatchNorm.forward
+
+
+def _copy_for_attacks(module: LightningModule) -> LightningModule:
+    """Attacks load other weights and train, in the first process alone, on examples that passed the transfer hooks."""
+    spare = copy.deepcopy(module)
+    vars(spare).update(dict.fromkeys(TRANSFER_HOOKS, _unchanged))
+    for layer in spare.modules():
+        if type(layer) is nn.SyncBatchNorm:
+            layer.__class__ = _OneProcessBatchNorm
+    return spare
 
 
 def _unchanged(batch: Any, *_: Any) -> Any:

@@ -12,9 +12,9 @@ from fl_lightning.engine.lightning_classes import has_own
 from fl_lightning.engine.local.sequential import TRAINING_HOOKS, LocalTrainer, SequentialTrainer
 from fl_lightning.engine.local.stacked.trainer import StackedTrainer, plain_chain
 from fl_lightning.engine.local.stand_in import has_transfer_hooks
-from fl_lightning.engine.local.traced.proof import prove
 from fl_lightning.engine.local.traced.tape import Untraceable
-from fl_lightning.engine.local.traced.trainer import TracedTrainer
+from fl_lightning.engine.local.traced.training.proof import prove
+from fl_lightning.engine.local.traced.training.trainer import TracedTrainer
 from fl_lightning.engine.round.composition import Composition
 from fl_lightning.errors import UserError
 

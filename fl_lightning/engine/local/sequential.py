@@ -39,8 +39,9 @@ LOSS_SCALE = 2.0**10
 
 
 class LocalTrainer(Protocol):
-    at_once: int
-    """The groups that one call of `train` may be given."""
+    @property
+    def at_once(self) -> int:
+        """The groups that one call of `train` may be given."""
 
     def groups(self, cohort: Sequence[int]) -> list[list[int]]:
         """The clients that are trained together. It must not depend on the number of processes."""

@@ -147,7 +147,11 @@ def test_a_wandb_server_that_is_down_leaves_an_offline_run(cli, monkeypatch):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_a_stopped_run_saves_its_last_round_and_resumes(stop, cli):
+def test_a_stopped_run_saves_its_last_round_and_resumes(stop, cli, request):
+    # A shell starts its background jobs with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     def stop_soon():
         while not (Path("run/metrics.csv").exists() and len(rows("run")) > 3):
             time.sleep(0.01)

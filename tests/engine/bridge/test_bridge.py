@@ -193,3 +193,17 @@ def test_poisson_batches_keep_to_the_samplers_records_and_count_each_once():
         assert c.DPSGD.poisson(DataLoader(TRAIN, sampler=sampler)).samples.indices.tolist() == [5, 7]
     with pytest.raises(UserError, match="cannot tell which records"):
         c.DPSGD.poisson(DataLoader(TRAIN, sampler=iter([1])))
+
+
+def test_an_attack_does_not_wait_for_the_other_processes_in_a_synchronized_batch_norm(monkeypatch):
+    class AsUnderDDP(c.ImprintAttack):
+        def on_probe(self, probe):
+            with monkeypatch.context() as patch:
+                patch.setattr(torch.nn.SyncBatchNorm, "forward", lambda *_: pytest.fail("it would wait for ever"))
+                return super().on_probe(probe)
+
+    module = Validated()
+    module.net.insert(2, torch.nn.SyncBatchNorm(16))
+    trainer, _ = train(attack := AsUnderDDP(bins=16), module=module, epochs=1)
+    assert f"{attack.key}/recovered" in trainer.callbacks[0].outcome.metrics
+    assert type(module.net[2]) is torch.nn.SyncBatchNorm

@@ -254,3 +254,19 @@ def test_nothing_of_an_earlier_round_is_kept_alive():
     watcher = Watcher()
     fit(watcher, DynamicQuantization(), Eavesdropper(), rounds=4)
     assert len(watcher.rounds) == 4
+
+
+def test_the_modules_own_transfer_and_backward_are_called():
+    class Reverses(Plain):
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            return batch[0].to(device) * 0, batch[1].to(device)
+
+        def backward(self, loss):
+            (-loss).backward()
+
+    start, options = Plain().net, {"rounds": 1, "steps": 1}
+    trained = fit(module=Reverses(), **options)[0].net
+    assert torch.equal(trained[1].weight, start[1].weight)
+    forwards = type("Forwards", (Plain,), {"transfer_batch_to_device": Reverses.transfer_batch_to_device})
+    step = fit(module=forwards(), **options)[0].net[3].bias - start[3].bias
+    assert step.any() and torch.allclose(trained[3].bias - start[3].bias, -step, atol=1e-7)

@@ -1,1 +1,1 @@
-"""Records a user's training step as a list of torch calls, and plays that for several clients or records at once."""
+"""Records the step of any module once, and plays it for several clients or records at a time."""

@@ -122,7 +122,7 @@ class Recorder(TorchFunctionMode):
         # `x.float()` and its like may hand their input back.
         if results and not any(result is tensor for tensor in tensors):
             slots = [self._bind(tensor, fixed=fixed) for tensor in results]
-            self.tape.calls.append(Call(function, *arguments, slots, torch.is_grad_enabled()))
+            self.tape.calls.append(Call(function, arguments[0], arguments[1], slots, torch.is_grad_enabled()))
         return result
 
     def _in_place(self, function: Callable, name: str, args: tuple, kwargs: dict) -> Tensor:

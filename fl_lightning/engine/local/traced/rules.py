@@ -216,7 +216,9 @@ def attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, 
     leading = _count(query, key, value, attn_mask), query.shape[1]
     if attn_mask is not None:
         attn_mask = attn_mask.reshape(len(attn_mask), *[1] * (query.ndim - attn_mask.ndim), *attn_mask.shape[1:])
-    parts = (x if x is None else x.expand(*leading, *x.shape[2:]).flatten(0, 1) for x in (query, key, value, attn_mask))
+    parts: Any = (
+        x if x is None else x.expand(*leading, *x.shape[2:]).flatten(0, 1) for x in (query, key, value, attn_mask)
+    )
     return F.scaled_dot_product_attention(*parts, *args, **kwargs).unflatten(0, leading)
 
 

@@ -157,7 +157,7 @@ def _noting_logs(layers: Sequence[nn.Module], recorder: Recorder, entries: list[
     def note(method: Callable | None, /, *args: Any, **kwargs: Any) -> Withheld:
         result = Slot(OFF_THE_TAPE, torch.Size(), torch.float32, fixed=False)
         if entries is not None:
-            entries.append(Entry(method, *replaced((args, kwargs), written), result))
+            entries.append(Entry(method, replaced(args, written), replaced(kwargs, written), result))
         return Withheld("it computes with a metric's value", result)
 
     def refuse() -> None:

@@ -16,11 +16,11 @@ from fl_lightning.engine.api.views import Turn
 from fl_lightning.engine.data.samples import ArraySamples, scaled
 from fl_lightning.engine.local.stand_in import StandInTrainer
 from fl_lightning.engine.local.traced import products
-from fl_lightning.engine.local.traced.feed import Batch, side_by_side
-from fl_lightning.engine.local.traced.optimizer import Recipe, StackedOptimizer
 from fl_lightning.engine.local.traced.replay import Replay
 from fl_lightning.engine.local.traced.step import TracedStep
 from fl_lightning.engine.local.traced.tape import Slot
+from fl_lightning.engine.local.traced.training.feed import Batch, side_by_side
+from fl_lightning.engine.local.traced.training.optimizer import Recipe, StackedOptimizer
 
 _METRICS_IN_USE = threading.Lock()
 

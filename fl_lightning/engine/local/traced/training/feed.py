@@ -43,7 +43,7 @@ def table_of(samples: Samples) -> Table | None:
         has_features = arrays.features is not None and samples.use_features
         tensors: Any = arrays.features if has_features else arrays.inputs, arrays.labels
     elif type(samples) is DatasetSamples and samples.collate is default_collate:
-        dataset = samples.dataset
+        dataset: Any = samples.dataset
         while type(dataset) is Subset:
             dataset, rows = dataset.dataset, torch.as_tensor(dataset.indices, dtype=torch.long)[rows]
         if type(dataset) is not TensorDataset:

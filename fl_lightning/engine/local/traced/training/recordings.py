@@ -11,10 +11,10 @@ from fl_lightning.engine.api.layout import FlatModel
 from fl_lightning.engine.api.views import Turn
 from fl_lightning.engine.data.batches import placed
 from fl_lightning.engine.local.stand_in import StandInTrainer
-from fl_lightning.engine.local.traced.feed import Batch
-from fl_lightning.engine.local.traced.optimizer import Recipe, read_recipe
 from fl_lightning.engine.local.traced.step import TracedStep, trace_step
 from fl_lightning.engine.local.traced.tape import Untraceable, Withheld
+from fl_lightning.engine.local.traced.training.feed import Batch
+from fl_lightning.engine.local.traced.training.optimizer import Recipe, read_recipe
 from fl_lightning.engine.local.traced.watch import Watch
 
 OF_THE_RUN = ("federated_turn", "callbacks", "callback_metrics", "precision_plugin", "optimizers", "examples")
@@ -55,7 +55,7 @@ class Recordings:
                 turn.data.batch(torch.zeros(batch.size, dtype=torch.long)) if batch.loaded is None else batch.loaded
             )
             example = placed(example, self.model.device, self.model.dtype)
-            state = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+            state: list[torch.Tensor] = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
             state += map(self.module.get_buffer, self._names("buffers"))
             index, watch = Withheld("it reads batch_idx"), self.watch
             with self._driven(OF_THE_TURN):
@@ -78,7 +78,7 @@ class Recordings:
 
     @contextmanager
     def _driven(self, withheld: tuple[str, ...], **given: Any) -> Iterator[StandInTrainer]:
-        hidden = {name: Withheld(f"it reads trainer.{name}") for name in (*OF_THE_RUN, *withheld)}
+        hidden: dict[str, Any] = {name: Withheld(f"it reads trainer.{name}") for name in (*OF_THE_RUN, *withheld)}
         trainer = StandInTrainer(precision=self.precision, **hidden, **given)
         try:
             with trainer.driving(self.module):

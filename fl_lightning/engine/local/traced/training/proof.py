@@ -12,10 +12,10 @@ from fl_lightning.engine.api.layout import flatten
 from fl_lightning.engine.api.streams import Streams, isolated_globals
 from fl_lightning.engine.api.views import Delivery, Server, Turn
 from fl_lightning.engine.data.samples import Samples
-from fl_lightning.engine.local.traced.feed import loaded_batches, table_of
-from fl_lightning.engine.local.traced.stack import Stack
 from fl_lightning.engine.local.traced.tape import Untraceable
-from fl_lightning.engine.local.traced.trainer import TracedTrainer
+from fl_lightning.engine.local.traced.training.feed import loaded_batches, table_of
+from fl_lightning.engine.local.traced.training.stack import Stack
+from fl_lightning.engine.local.traced.training.trainer import TracedTrainer
 from fl_lightning.engine.round.composition import Composition
 
 TOLERANCE = 1e-2
@@ -87,7 +87,8 @@ def _turns(trainer: TracedTrainer, clients: Sequence[Samples]) -> list[Turn]:
 
 
 def _sequential_gradients(trainer: TracedTrainer, turn: Turn) -> list[Tensor]:
-    trained, gradients = [p for p in trainer.sequential.module.parameters() if p.requires_grad], []
+    trained = [parameter for parameter in trainer.sequential.module.parameters() if parameter.requires_grad]
+    gradients: list[Tensor] = []
 
     def note(*_: object) -> None:
         gradients[:] = [torch.zeros_like(p) if p.grad is None else p.grad.clone() for p in trained]

@@ -9,10 +9,10 @@ from fl_lightning.engine.api.setup import Setup
 from fl_lightning.engine.api.views import Turn
 from fl_lightning.engine.local.sequential import SequentialTrainer
 from fl_lightning.engine.local.stacked.scheduling import StackSizes, take_steps
-from fl_lightning.engine.local.traced.feed import Table, loaded_batches, table_of
-from fl_lightning.engine.local.traced.recordings import Recordings
-from fl_lightning.engine.local.traced.stack import Stack, Work
 from fl_lightning.engine.local.traced.tape import Untraceable
+from fl_lightning.engine.local.traced.training.feed import Table, loaded_batches, table_of
+from fl_lightning.engine.local.traced.training.recordings import Recordings
+from fl_lightning.engine.local.traced.training.stack import Stack, Work
 from fl_lightning.engine.round.composition import Composition
 
 log = logging.getLogger(__name__)
