@@ -12,21 +12,28 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
-ROUNDS = {"A": 15, "B": 40}
-TRIAL_ROUNDS = 4
-"""Rounds spent on finding a simulator's best layout."""
+NETWORKS = ("lenet5", "residual", "shipped")
+ROUNDS = {"A": 6, "B": 16}
+HEADINGS = "Network | Workload | Simulator | Processes x threads | s a round (range) | Against pfl | Start-up, s"
 
 
-def run(python: str, simulator: str, processes: int, arguments: list[str]) -> dict[str, float]:
+class Simulator(NamedTuple):
+    python: str
+    script: str
+    options: tuple[str, ...] = ()
+
+
+def run(simulator: Simulator, processes: int, arguments: list[str]) -> dict[str, float]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(processes)}
     shared["OMP_NUM_THREADS"] = str(len(os.sched_getaffinity(0)) // processes)
-    command, started = [python, str(Path(__file__).with_name(f"with_{simulator}.py")), *arguments], time.time()
+    script, started = str(Path(__file__).with_name(simulator.script)), time.time()
     workers = [
         subprocess.Popen(
-            command,
+            [simulator.python, script, *arguments, *simulator.options],
             env=os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -39,55 +46,64 @@ def run(python: str, simulator: str, processes: int, arguments: list[str]) -> di
         sys.exit("\n".join(outputs))
     results = [json.loads(output.rpartition("RESULT")[2].splitlines()[0]) for output in outputs]
     return results[0] | {
+        "processes": processes,
         "start_up": results[0]["first_round_ended"] - started,
-        "peak_mib": sum(r["peak_mib"] for r in results),
+        "peak_mib": sum(result["peak_mib"] for result in results),
     }
+
+
+def measure(simulators: dict[str, Simulator], arguments: list[str], repeats: int) -> dict[str, list[dict[str, float]]]:
+    """The first run tries each layout, and the others keep the faster."""
+    layouts, runs = sorted({1, len(os.sched_getaffinity(0))}), {}
+    for name, simulator in simulators.items():
+        trials = [run(simulator, processes, arguments) for processes in layouts]
+        runs[name] = [min(trials, key=lambda trial: trial["round_seconds"])]
+    # The simulators take turns, so that a busy spell of the machine falls on all of them.
+    for seed in range(1, repeats):
+        for name, simulator in simulators.items():
+            runs[name].append(run(simulator, int(runs[name][0]["processes"]), [*arguments, f"--seed={seed}"]))
+    return runs
+
+
+def cells_of(results: list[dict[str, float]], of_pfl: list[dict[str, float]] | None) -> list[str]:
+    def median(runs: list[dict[str, float]], key: str = "round_seconds") -> float:
+        return statistics.median(result[key] for result in runs)
+
+    processes, seconds = int(results[0]["processes"]), sorted(result["round_seconds"] for result in results)
+    return [
+        f"{processes} x {len(os.sched_getaffinity(0)) // processes}",
+        f"{median(results):.3f} ({seconds[0]:.3f} to {seconds[-1]:.3f})",
+        f"{median(of_pfl) / median(results):.2f}" if of_pfl else "",
+        f"{median(results, 'start_up'):.1f}",
+        f"{median(results, 'peak_mib'):.0f}",
+        f"{statistics.mean(result['accuracy'] for result in results):.1%}",
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", help="CIFAR-10 as a .npz with train_images, train_labels, test_images and test_labels")
     parser.add_argument("--pfl-python", help="the Python of an environment with pfl 0.6.0; without it pfl is left out")
+    parser.add_argument("--networks", nargs="+", default=NETWORKS, choices=NETWORKS)
     parser.add_argument("--workloads", nargs="+", default=list(ROUNDS), choices=list(ROUNDS))
+    parser.add_argument("--also", nargs="+", default=[], choices=["plain", "sequential"], help="further simulators")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--bf16", action="store_true", help="also time bf16")
+    parser.add_argument("--bf16", action="store_true", help="train in bf16 and not in float32")
     options = parser.parse_args()
-    pythons = {"ours": sys.executable, "pfl": options.pfl_python, "plain": sys.executable}
-    pythons = {name: python for name, python in pythons.items() if python}
-    cores = len(os.sched_getaffinity(0))
-    print(
-        "| Workload | Simulator | Processes x threads | s a round (range) | bf16 | Start-up, s | Peak MiB | Accuracy |"
-    )
-    print("|---|---|---|---|---|---|---|---|")
-    for workload in options.workloads:
-        brief = [workload, options.data, f"--rounds={TRIAL_ROUNDS}"]
-        layouts = {
-            name: min(sorted({1, cores}), key=lambda processes: run(python, name, processes, brief)["round_seconds"])
-            for name, python in pythons.items()
-        }
-        # The simulators take turns, so that a busy spell of the machine falls on all of them.
-        runs: dict[str, list] = {name: [] for name in pythons}
-        for seed in range(options.repeats):
-            for name, python in pythons.items():
-                full = [workload, options.data, f"--rounds={ROUNDS[workload]}", f"--seed={seed}"]
-                runs[name].append(run(python, name, layouts[name], full))
-        for name, results in runs.items():
-            median = {key: statistics.median(result[key] for result in results) for key in results[0]}
-            seconds = sorted(result["round_seconds"] for result in results)
-            half = (
-                run(pythons[name], name, layouts[name], [*brief[:2], "--rounds=2", "--bf16"]) if options.bf16 else None
-            )
-            cells = [
-                workload,
-                name,
-                f"{layouts[name]} x {cores // layouts[name]}",
-                f"{median['round_seconds']:.3f} ({seconds[0]:.3f} to {seconds[-1]:.3f})",
-                f"{half['round_seconds']:.2f}" if half else "",
-                f"{median['start_up']:.1f}",
-                f"{median['peak_mib']:.0f}",
-                f"{statistics.mean(result['accuracy'] for result in results):.1%}",
-            ]
-            print(f"| {' | '.join(cells)} |", flush=True)
+    further = {
+        "plain": Simulator(sys.executable, "with_plain.py"),
+        "sequential": Simulator(sys.executable, "with_ours.py", ("--engine=sequential",)),
+    }
+    simulators = {"ours": Simulator(sys.executable, "with_ours.py")}
+    simulators |= {"pfl": Simulator(options.pfl_python, "with_pfl.py")} if options.pfl_python else {}
+    simulators |= {name: further[name] for name in options.also}
+    print(f"| {HEADINGS} | Peak MiB | Accuracy |\n{'|---' * 9}|")
+    for network in options.networks:
+        for workload in options.workloads:
+            arguments = [workload, options.data, f"--network={network}", f"--rounds={ROUNDS[workload]}"]
+            runs = measure(simulators, arguments + ["--bf16"] * options.bf16, options.repeats)
+            for name, results in runs.items():
+                print(f"| {' | '.join([network, workload, name, *cells_of(results, runs.get('pfl'))])} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, default_collate
 
-from fl_lightning import Federation
+from fl_lightning import Federation, loss_of
 from fl_lightning.callbacks import DPSGD
 
 LR, WIDTH, WORDS = 0.5, 4, 11
@@ -62,7 +62,7 @@ def by_loop(module, records, collate=default_collate, clip=0.3, steps=2):
         total = [torch.zeros_like(p) for p in trained]
         for record in records:
             module.zero_grad()
-            module.training_step(collate([copy.copy(record)]), 0).backward()
+            loss_of(module.training_step(collate([copy.copy(record)]), 0)).backward()
             own = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in trained]
             norm = float(torch.cat([g.flatten() for g in own]).norm())
             total = [t + g * clip / max(norm, clip) for t, g in zip(total, own, strict=True)]

@@ -225,8 +225,7 @@ class DPSGD(GaussianDefense):
         # The module's own pass would raise whatever lost a record, or made it need a copy.
         step.window.skips_own_pass = gradients.raised or len(records) < step.plan.copies
         if simulated:
-            # The layerwise pass has logged the loss.
-            trainer.skip_step = step.plan.route == "layerwise" or step.window.skips_own_pass
+            trainer.skip_step = gradients.has_logged or step.window.skips_own_pass
         if gradients.lost and not self._warned_of_loss:
             self._warned_of_loss = True
             log.warning(

@@ -12,6 +12,7 @@ from user_networks import CLASSES, Net
 from fl_lightning.callbacks import DPSGD
 from fl_lightning.callbacks.defenses.dp_sgd import layerwise
 from fl_lightning.callbacks.defenses.dp_sgd.sample_gradients import SampleGradients
+from fl_lightning.engine.local import sequential
 from helpers import fit
 
 CLIP = 0.3
@@ -150,7 +151,10 @@ def test_dropout_draws_a_mask_for_each_record(left_out):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_the_logged_loss_is_the_batchs(reduction):
+def test_the_logged_loss_is_the_batchs_and_a_mean_needs_no_second_pass(reduction, monkeypatch):
+    passes, call_step = [], sequential.call_step
+    monkeypatch.setattr(sequential, "call_step", lambda *arguments: passes.append(1) or call_step(*arguments))
+
     class Logs(Net):
         def training_step(self, batch, batch_idx):
             self.log("loss", loss := F.cross_entropy(self(batch[0]), batch[1], reduction=reduction))
@@ -160,3 +164,4 @@ def test_the_logged_loss_is_the_batchs(reduction):
     outcome = fit(DPSGD(noise_multiplier=1), module=Logs(), data=[TensorDataset(inputs, labels)], rounds=1)[1]
     expected = F.cross_entropy(Logs()(inputs), labels, reduction=reduction).item()
     assert outcome.metrics["train/loss"] == pytest.approx(expected, rel=1e-5)
+    assert len(passes) == (reduction == "sum")

@@ -167,7 +167,16 @@ def hooked(module, loss):
     return loss
 
 
+def behind_a_bare_except(module, loss):
+    try:
+        late = int(module.global_step) > 0
+    except:  # noqa: E722
+        late = False
+    return loss * (1 + late)
+
+
 HABITS = {
+    "reads trainer.global_step": lambda module, loss, index: behind_a_bare_except(module, loss),
     "assigns to steps": lambda module, loss, index: counted(module, loss),
     "changes seen": lambda module, loss, index: module.seen.append(1) or loss * len(module.seen),
     "changes CALLS": lambda module, loss, index: CALLS.append(1) or loss * len(CALLS),

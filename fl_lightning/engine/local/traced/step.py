@@ -18,7 +18,7 @@ from fl_lightning.engine.lightning_classes import MODULES
 from fl_lightning.engine.local.stand_in import call_step, loss_of
 from fl_lightning.engine.local.traced.recorder import Recorder
 from fl_lightning.engine.local.traced.replay import Replay
-from fl_lightning.engine.local.traced.tape import Slot, Untraceable, Withheld, found_in, replaced
+from fl_lightning.engine.local.traced.tape import Slot, Untraceable, Withheld, found_in, never_caught, replaced
 from fl_lightning.engine.local.traced.watch import Watch
 
 OFF_THE_TAPE = -1
@@ -99,7 +99,7 @@ def trace_step(
             _no_draws(state[0].device),
             torch.enable_grad(),
         ):
-            with watching(), recorder:
+            with never_caught(), watching(), recorder:
                 output = call_step(module.training_step, blank, batch_idx)
             loss = loss_of(output)
     except Exception as error:

@@ -1,15 +1,36 @@
 """A training step as a straight list of torch calls."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+_REASONS: ContextVar[list[str]] = ContextVar("reasons")
+
 
 class Untraceable(BaseException):
-    """The step does something that a tape cannot hold. It is no `Exception`, so that the step cannot catch it."""
+    """The step does something that a tape cannot hold. It is no `Exception`, so that few steps catch it."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        _REASONS.get([]).append(reason)
+
+
+@contextmanager
+def never_caught() -> Iterator[None]:
+    """A bare `except:` in the step would put the handler's calls on the tape, as if every step made them."""
+    reasons: list[str] = []
+    token = _REASONS.set(reasons)
+    try:
+        yield
+    finally:
+        _REASONS.reset(token)
+    if reasons:
+        raise Untraceable(reasons[0])
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from fl_lightning.engine.api.views import Turn
 from fl_lightning.engine.data.batches import placed
 from fl_lightning.engine.local.stand_in import StandInTrainer
 from fl_lightning.engine.local.traced.step import TracedStep, trace_step
-from fl_lightning.engine.local.traced.tape import Untraceable, Withheld
+from fl_lightning.engine.local.traced.tape import Untraceable, Withheld, never_caught
 from fl_lightning.engine.local.traced.training.feed import Batch
 from fl_lightning.engine.local.traced.training.optimizer import Recipe, read_recipe
 from fl_lightning.engine.local.traced.watch import Watch
@@ -81,7 +81,7 @@ class Recordings:
         hidden: dict[str, Any] = {name: Withheld(f"it reads trainer.{name}") for name in (*OF_THE_RUN, *withheld)}
         trainer = StandInTrainer(precision=self.precision, **hidden, **given)
         try:
-            with trainer.driving(self.module):
+            with never_caught(), trainer.driving(self.module):
                 yield trainer
         except Exception as error:
             raise Untraceable(f"it cannot be recorded ({type(error).__name__}: {error})") from error
