@@ -53,7 +53,8 @@ def test_a_stored_optimizer_starts_anew_for_each_client():
             return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
         module.configure_optimizers = (lambda kept=build(): kept) if stored else build  # noqa: B008
-        fit(ClientDP(noise_multiplier=1), spy, module=module, data=DataLoader(DATA), clients=3, epochs=2)
+        options = {"data": DataLoader(DATA), "clients": 3, "epochs": 2, "engine": "sequential"}
+        fit(ClientDP(noise_multiplier=1), spy, module=module, **options)
         return torch.stack([update for notes in spy.rounds for update in notes.received.values()])
 
     assert torch.equal(updates(True), updates(False))
