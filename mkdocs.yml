@@ -15,6 +15,7 @@ nav:
   - Commands:
       - Training runs: running.md
       - Audits, sweeps and reports: audit.md
+      - Finding a recipe: recommend.md
       - Examining a real federation: examine.md
   - Reference:
       - Threat models and privacy: privacy.md

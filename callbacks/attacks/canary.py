@@ -55,7 +55,7 @@ class _UnusedWeights(nn.Module):
 
 @dataclass(kw_only=True, eq=False)
 class CanaryAudit(FederatedCallback):
-    """Plants canaries by coin flips, guesses which are in, and turns the score into a lower bound on epsilon.
+    """Tests epsilon: it plants marked records (canaries) by coin flips, and sees how well it can guess which are in.
 
     A canary is a made-up record's gradient or a made-up client's update, whichever the statement protects: one
     coordinate, far above the clip. It goes through the real clipping and noise, and is looked for where the

@@ -62,7 +62,7 @@ def best_scale(loss: Callable[[float], float]) -> float:
 
 @dataclass(kw_only=True, eq=False)
 class Eavesdropper(FederatedCallback):
-    """Taps one client's uplink. It is judged by its copy of the model, its reading of the update, and the data in it.
+    """Taps what one client sends, and tries to copy its model, read its update and find the data in it.
 
     Runs on the wire. It knows when the victim takes part and, as in the paper, starts from the victim's exact model
     after the victim's first round. It never sees the downlink. The strategies read a message as:

@@ -12,6 +12,10 @@ from fl_lightning.app.run.exit_status import Terminated as Terminated, exit_stat
 from fl_lightning.errors import UserError
 
 OVERRIDES = "It takes train's overrides, as key=value. The same command again goes on where it stopped."
+RECOMMEND = f"""A requirement compares epsilon, delta or a metric with a number or with the undefended baseline:
+  'epsilon<=3'  'global/auc>=0.9'  'global/accuracy>=baseline-0.03'  'site/*/sensitivity>=baseline*0.95'
+It writes recipe.yaml, recommendation.json and report.html, and exits with status 1 if nothing meets them all.
+{OVERRIDES}"""
 EXAMINE = "The config names the model. Its data, if it has any, is what the attacks are scored against."
 
 
@@ -49,6 +53,10 @@ def _parser() -> argparse.ArgumentParser:
     audit = add("audit", "Put the config's model and data under each defence, against every attack.", OVERRIDES)
     audit.set_defaults(command=_audit)
 
+    recommend = add("recommend", "Search for the private training that best meets your requirements.", RECOMMEND)
+    _add_recommend_options(recommend)
+    recommend.set_defaults(command=_recommend)
+
     examine = add("examine", "Attack updates that were recorded elsewhere, or one pair of saved models.", EXAMINE)
     examine.add_argument("recording", nargs="*", metavar="RECORDING", help="a folder that a Recorder wrote")
     examine.add_argument("--before", metavar="FILE", help="in place of a recording: the model that a client was sent")
@@ -59,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     opacus.add_argument("--output", "-o", metavar="FILE", help="also write them to this JSON file")
     opacus.set_defaults(command=_opacus)
 
-    for command in (train, audit, examine, opacus):
+    for command in (train, audit, recommend, examine, opacus):
         command.add_argument(
             "--config", action="append", default=[], help="a YAML file or shipped name; later ones win"
         )
@@ -71,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
             metavar="CONDITION",
             help="exit with status 1 if the config's own set-up meets this: leaks, unproven, or as in 'epsilon>8'",
         )
-    for command in (train, audit):
+    for command in (train, audit, recommend):
         command.add_argument("--resume", metavar="FOLDER", help="go on with the work in this folder")
 
     sweep = add("sweep", "Run a W&B sweep file (grid or random) here, without an account.", OVERRIDES)
@@ -84,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     reproduce.add_argument("--seeds", type=_positive, help="the most seeds for a row")
     reproduce.add_argument("--only", default="", metavar="PATTERN", help="run only rows whose name matches this regex")
     reproduce.set_defaults(command=_reproduce)
-    for command in (audit, sweep, reproduce):
+    for command in (audit, recommend, sweep, reproduce):
         command.add_argument("--jobs", type=_positive, help="trials at once; the default is one a core, or one a GPU")
 
     report = add("report", "Compare finished runs on one page.")
@@ -99,6 +107,36 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--output", "-o", help="the CSV file; the default is predictions.csv, or the next free name")
     predict.set_defaults(command=_predict)
     return parser
+
+
+def _add_recommend_options(command: argparse.ArgumentParser) -> None:
+    """Their defaults are those of `Request`, so that --resume can tell which were given."""
+    command.add_argument("--require", action="append", metavar="REQUIREMENT", help="what must hold; it may repeat")
+    command.add_argument(
+        "--against",
+        choices=["server", "curious-server", "model"],
+        type=lambda text: {"global-model": "model"}.get(name := text.replace(" ", "-").replace("_", "-"), name),
+        help="any server (the default), one that follows the protocol, or only the users of the model",
+    )
+    command.add_argument(
+        "--unit", choices=["record", "patient", "client"], help="what is protected; the default is patient where known"
+    )
+    command.add_argument("--keep-model", action="store_true", default=None, help="try no model but the config's")
+    command.add_argument(
+        "--public-validation",
+        action="store_true",
+        default=None,
+        help="the held-out examples are public, so a projection may be fitted on them",
+    )
+    command.add_argument("--trials", type=_positive, help="the most trials of the search; the default is 48")
+    command.add_argument("--minutes", type=_minutes, help="start no further trials of the search after so long")
+    command.add_argument("--seeds", type=_positive, help="fresh seeds that confirm the winner; the default is 3")
+
+
+def _minutes(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal() or not float(text):
+        raise argparse.ArgumentTypeError(f"must be a number above 0, got '{text}'")
+    return float(text)
 
 
 def _positive(text: str) -> int:
@@ -158,6 +196,12 @@ def _audit(arguments: argparse.Namespace, overrides: list[str]) -> None:
     from fl_lightning.app.audit.command import audit
 
     audit(arguments.config, overrides, resume=arguments.resume, jobs=arguments.jobs, fail_if=arguments.fail_if)
+
+
+def _recommend(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    from fl_lightning.app.recommend.command import recommend
+
+    recommend(arguments.config, overrides, vars(arguments), resume=arguments.resume, jobs=arguments.jobs)
 
 
 def _examine(arguments: argparse.Namespace, overrides: list[str]) -> None:

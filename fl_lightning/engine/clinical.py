@@ -1,6 +1,7 @@
 """Sensitivity, specificity and AUC of a test for one condition, with 95% intervals, and the choice of its threshold."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -51,6 +52,11 @@ def mean_auc(scores: np.ndarray, truth: np.ndarray) -> float | None:
             # Mann and Whitney: all pairs that a positive wins, less those among the positives themselves.
             aucs.append((_beaten(positives, ordered).sum() - count**2 / 2) / (count * (len(own) - count)))
     return float(np.mean(aucs)) if aucs else None
+
+
+def are_uneven(class_sizes: Sequence[int]) -> bool:
+    """Whether plain accuracy would flatter a model that favours the largest class: it is 10 points above its share."""
+    return max(class_sizes, default=0) > sum(class_sizes) * (1 / max(len(class_sizes), 1) + 0.1)
 
 
 def wilson(rate: float, size: float) -> tuple[float, float]:

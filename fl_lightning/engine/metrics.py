@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fl_lightning.engine.api.reporting import Metrics
-from fl_lightning.engine.clinical import diagnostic_metrics, mean_auc, threshold_for
+from fl_lightning.engine.clinical import are_uneven, diagnostic_metrics, mean_auc, threshold_for
 from fl_lightning.engine.data.federated import FederatedData, Task
 from fl_lightning.engine.data.samples import ArraySamples, DatasetSamples, Samples
 from fl_lightning.engine.processes import Processes
@@ -62,25 +62,32 @@ def classification_metrics(
     threshold: float | None = None,
     patients: Tensor | None = None,
 ) -> dict[str, float]:
-    """Accuracy and loss. `medical` adds balanced accuracy and AUC, and two classes add the diagnostic metrics too."""
+    """Accuracy and loss. Uneven classes add balanced accuracy, `medical` AUC too, and two classes the diagnostics."""
     loss = float(example_losses(logits, labels).mean())
     if labels.ndim == 2 and labels.shape[1] > 1:
         return _multilabel_metrics(logits, labels.bool(), loss, medical=medical)
     labels, binary = labels.flatten(), logits.shape[1] <= 2
     if not medical and not binary:
-        return {"accuracy": float((logits.nan_to_num().argmax(1) == labels).float().mean()), "loss": loss}
+        right = logits.nan_to_num().argmax(1) == labels
+        found = {"accuracy": float(right.float().mean()), "loss": loss}
+        is_uneven = (labels >= 0).all() and are_uneven(labels.bincount(minlength=logits.shape[1]).tolist())
+        return found | ({"balanced_accuracy": _mean_recall(right, labels)} if is_uneven else {})
 
     probabilities, positive = class_probabilities(logits), task.positive if task else 1
     predicted = decisions(probabilities, positive, threshold)
-    right, sizes = predicted == labels, labels.bincount()
-    # A site may lack a class, and a class that is absent has no recall and no AUC.
-    recalls = (labels.bincount(right.double()) / sizes)[sizes > 0]
-    found = {"accuracy": float(right.float().mean()), "loss": loss, "balanced_accuracy": float(recalls.mean())}
+    right = predicted == labels
+    found = {"accuracy": float(right.float().mean()), "loss": loss, "balanced_accuracy": _mean_recall(right, labels)}
     if binary:
         columns = (probabilities[:, positive], predicted == positive, labels == positive, patients)
         return found | diagnostic_metrics(*(None if column is None else column.numpy() for column in columns))  # type: ignore[arg-type]
     auc = mean_auc(probabilities.numpy(), (labels[:, None] == torch.arange(logits.shape[1])).numpy())
     return found if auc is None else found | {"auc": auc}
+
+
+def _mean_recall(right: Tensor, labels: Tensor) -> float:
+    """A site may lack a class, and a class that is absent has no recall."""
+    sizes = labels.bincount()
+    return float((labels.bincount(right.double()) / sizes)[sizes > 0].mean())
 
 
 def _multilabel_metrics(logits: Tensor, truth: Tensor, loss: float, *, medical: bool) -> dict[str, float]:

@@ -52,8 +52,19 @@ def _step_rdp(noise_multiplier: float, rate: float, group: int, orders: tuple[fl
     if group > 1:
         sampled = GaussianMixture(noise_multiplier, rate, group).rdp(np.array(orders))
     else:
-        from opacus.accountants.analysis.rdp import compute_rdp
-
-        sampled = np.asarray(compute_rdp(q=rate, noise_multiplier=noise_multiplier, steps=1, orders=list(orders)))
+        sampled = _sampled_rdp(noise_multiplier, rate, np.array(orders))
     # Sampling never costs more than taking everything, which also stands in where the series breaks down.
     return np.fmin(sampled, unsampled).clip(min=0)
+
+
+def _sampled_rdp(noise_multiplier: float, rate: float, orders: np.ndarray) -> np.ndarray:
+    """Opacus's sums. At fractional orders they are slow series, and quadrature gives the same values."""
+    from opacus.accountants.analysis.rdp import compute_rdp
+
+    integrated = (orders % 1 > 0) & (orders < 12) & (0.1 <= noise_multiplier <= 1000) & (rate > 0)
+    losses = np.empty(len(orders))
+    if integrated.any():
+        losses[integrated] = GaussianMixture(noise_multiplier, rate, 1).rdp(orders[integrated])
+    summed = orders[~integrated].tolist()
+    losses[~integrated] = compute_rdp(q=rate, noise_multiplier=noise_multiplier, steps=1, orders=summed)
+    return losses

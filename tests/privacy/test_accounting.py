@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 
 import dp_accounting as reference
+import numpy as np
 import pytest
 from scipy.optimize import brentq
 from scipy.special import expit, log_ndtr, ndtr, ndtri
@@ -185,3 +186,12 @@ def test_a_delta_that_lets_one_unit_be_exposed_proves_nothing():
     loose = statement_after(Gaussian(2), claim=replace(CLAIM, units=1000, delta=0.001))
     assert not loose.as_dict()["proven"]
     assert "It proves nothing" in loose.sentence
+
+
+@pytest.mark.parametrize(("noise", "rate"), [(0.1, 0.01), (0.7, 0.5), (4.0, 0.07), (30.0, 0.9)])
+def test_the_quadrature_at_fractional_orders_gives_opacuss_series(noise, rate):
+    from opacus.accountants.analysis.rdp import compute_rdp
+
+    orders = [1.1, 2.0, 2.5, 10.9]
+    expected = compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=orders)
+    assert Gaussian(noise, rate).rdp(np.array(orders)) == pytest.approx(expected, rel=1e-6)

@@ -35,7 +35,7 @@ MOST_UNLABELLED = 8
 
 @dataclass(kw_only=True, eq=False)
 class AnalyticInversion(ReconstructionAttack):
-    """Reads a client's inputs, class counts and tokens off its update, and changes nothing.
+    """Calculates a client's inputs, class counts and words from the update that it sends, and changes nothing.
 
     The first linear layer gives its inputs away: the examples themselves or, behind convolutions or a backbone, their
     features. The last one gives the class counts, and an embedding the tokens. Where updates are masked or shuffled it

@@ -37,7 +37,7 @@ MOST_VALUES = 10**8
 
 @dataclass(kw_only=True, eq=False)
 class ImprintAttack(ReconstructionAttack):
-    """Puts a module in front of each client's model that writes single images into the update, and reads the sum.
+    """Hides layers in front of each client's model that copy single images into the update, and reads them off.
 
     Runs at the server, which sees only the sum before its own noise: secure aggregation, shuffling and central DP do
     not stop it. By default it attacks a replay of the round, so training and epsilon are as without it. `strongest`

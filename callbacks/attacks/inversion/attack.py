@@ -25,7 +25,7 @@ from fl_lightning.callbacks.attacks.scoring.candidates import COHORT, Attempt, C
 
 @dataclass(kw_only=True, eq=False)
 class GradientInversion(ReconstructionAttack):
-    """Optimizes images until training on them gives a client's update.
+    """Adjusts made-up images until training on them gives the update that a client sent.
 
     Runs at a server that follows the protocol. It starts from the labels, features and images that analytic inversion
     finds, follows the client's local steps, and uses BatchNorm's statistics where they are sent. Where updates are

@@ -39,7 +39,7 @@ MOST_UNLABELLED = 32
 
 @dataclass(kw_only=True, eq=False)
 class MembershipInference(FederatedCallback):
-    """Tells training examples from others or, where patients are known, training patients from others.
+    """Holds someone's record, and tries to tell whether that record or patient was used in training.
 
     `update` is a server that sees the victim's updates, and `sum` one that sees only the cohort's sum or shuffled
     updates. Over all rounds it scores by the first linear layer's row space, by whitened gradients, and by what

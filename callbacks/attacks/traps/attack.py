@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(kw_only=True, eq=False)
 class TrapWeights(ReconstructionAttack):
-    """Sends one client weights under which each unit of the first linear layer catches about one example.
+    """Sends one client specially chosen weights, under which parts of its update each copy a single example.
 
     Runs at the server, which sees only the sum before its own noise. The other clients get a model whose units never
     fire, so secure aggregation, shuffling and central DP do not stop it. Convolutions in front are set to pass the

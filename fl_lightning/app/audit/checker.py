@@ -30,10 +30,14 @@ class Checker:
 
     def start(self, sections: Sections) -> int:
         """Makes every check before training, and returns the number of privacy statements."""
+        return len(self.claimants(sections))
+
+    def claimants(self, sections: Sections) -> list[str]:
+        """The keys of the callbacks that make a privacy statement."""
         options = values_of(self.config.federation) | values_of(self.config.client, LocalWork)
         callbacks = build(self.config, sections)
         federation = Federation(**options, callbacks=callbacks, seed=self.config.seed, fabric=self.fabric)
-        return len(federation.prepare(self.module, self.data).outcome().privacy)
+        return [statement.callback for statement in federation.prepare(self.module, self.data).outcome().privacy]
 
     def share_out(self, defences: Sections, attacks: Sections) -> tuple[list[dict[str, Any]], dict[str, UserError]]:
         """The attacks that can run beside these defences, in groups that can share a trial; and why the rest cannot."""

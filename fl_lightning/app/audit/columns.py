@@ -21,6 +21,8 @@ class Column:
     leaked: str
     tests_guarantee: bool = False
     title: str = ""
+    explanation: str = ""
+    """The first paragraph of the attack's docstring."""
 
 
 def build(config: Config, sections: Sections) -> list[FederatedCallback]:
@@ -72,8 +74,14 @@ def columns_of(attacks: Iterable[FederatedCallback], reported: Iterable[AttackRe
         title = f"{result.leaked.capitalize()}: is epsilon true?" if tests else title
         if any(column.title == title for column in columns.values()):
             title += f" ({name})"
-        columns[name] = Column(name, attack.key, result.adversary, result.leaked, tests, title)
+        columns[name] = Column(name, attack.key, result.adversary, result.leaked, tests, title, _explanation(attack))
     return columns
+
+
+def _explanation(attack: FederatedCallback) -> str:
+    """A dataclass with no docstring is given its signature as one."""
+    text = type(attack).__doc__ or ""
+    return "" if text.startswith(f"{type(attack).__name__}(") else " ".join(text.strip().split("\n\n")[0].split())
 
 
 def _declared(attack: FederatedCallback) -> list[AttackResult]:

@@ -1,6 +1,7 @@
 """`--fail-if`: conditions on one set-up. What was not measured, or not attacked, meets them."""
 
 import difflib
+import math
 import operator
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -12,11 +13,12 @@ from fl_lightning.app import released
 from fl_lightning.app.audit.verdicts import DOES_NOT_APPLY, FAILED, LEAKS, Row, guarantees
 from fl_lightning.app.config.metric_names import check_metric
 from fl_lightning.app.config.schema import Config, shipped_callbacks
-from fl_lightning.app.reports import evidence
+from fl_lightning.app.reports import evidence, words
 from fl_lightning.errors import RunError, UserError
 
 _COMPARISON = re.compile(r"\s*([^<>=]*[^<>=\s])\s*(<=|>=|<|>)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
 _OPERATORS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 OF_THE_ROW = ("epsilon", "accuracy")
 
 
@@ -28,6 +30,10 @@ class Condition:
     breach: Callable[[Row], str | None]
     metric: str | None = None
     """The logged metric that it compares, if it does."""
+    wanted: str = ""
+    """What must hold instead, in plain words."""
+    epsilon: float | None = None
+    """The epsilon that it names, if it does."""
 
     def __call__(self, row: Row) -> bool:
         return self.breach(row) is not None
@@ -36,18 +42,20 @@ class Condition:
 def parse_condition(text: str, columns: Collection[str] = tuple(released.COLUMNS)) -> Condition:
     word, _, column = text.strip().partition(":")
     if word == "leaks" and not column:
-        return Condition(text, _any_leak)
+        return Condition(text, _any_leak, wanted="No attack succeeds")
     if word == "leaks" and column.strip() in columns:
-        return Condition(text, partial(_leak_in, column.strip()))
+        return Condition(text, partial(_leak_in, column.strip()), wanted=f"The attack {column.strip()} gets nothing")
     if text.strip() == "unproven":
-        return Condition(text, _unproven)
+        return Condition(text, _unproven, wanted="Privacy is proven")
     if not (match := _COMPARISON.fullmatch(text)):
         raise UserError(
             f"cannot read --fail-if '{text}'; use leaks, leaks:COLUMN ({', '.join(columns)}), unproven, or a"
             " comparison such as 'epsilon>8' or 'global/accuracy<0.9'"
         )
     name, compare = match[1], partial(_compare, match[1], _OPERATORS[match[2]], float(match[3]))
-    return Condition(text, compare, None if name in OF_THE_ROW else name)
+    wanted = words.comparison(name, _OPPOSITES[match[2]], words.figure(name, float(match[3])))
+    epsilon = float(match[3]) if name.rpartition("/")[2] == "epsilon" and 0 < float(match[3]) < math.inf else None
+    return Condition(text, compare, None if name in OF_THE_ROW else name, wanted, epsilon)
 
 
 def parse_conditions(texts: Sequence[str], config: Config, columns: Sequence[str]) -> list[Condition]:

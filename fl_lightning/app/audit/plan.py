@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,10 +13,12 @@ from fl_lightning.app.audit.columns import Sections, attack_sections, build
 from fl_lightning.app.config.files import merged
 from fl_lightning.app.config.schema import Config, callback_sections
 from fl_lightning.app.run import assembly
+from fl_lightning.app.search.mechanisms import MECHANISMS
 from fl_lightning.app.studies.trials import Trial
 from fl_lightning.errors import NotApplicableError, UserError
 
 EPSILONS = (1, 4, 8)
+AUDITED_MECHANISMS = ("dp_sgd", "client_dp")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class AuditRow:
         left_out: Why an attack does not run, by its key.
         trials: Those of every seed. A seed's first trial gives the set-up's cost.
         refusal: Why a default set-up cannot run at all.
+        mechanism: Its entry in `MECHANISMS`, if the audit may tune it.
+        epsilon: What it is tuned for.
     """
 
     name: str
@@ -44,6 +48,8 @@ class AuditRow:
     left_out: Mapping[str, UserError] = field(default_factory=dict)
     trials: tuple[Trial, ...] = ()
     refusal: UserError | None = None
+    mechanism: str | None = None
+    epsilon: float | None = None
 
 
 SetUp = AuditRow
@@ -51,44 +57,25 @@ SetUp = AuditRow
 
 
 def plan(config: Config, attacks: Sections | None = None) -> list[AuditRow]:
-    """Checks the config as `train` would, and raises its errors, before any trial starts."""
-    assembly.check_names(config)
-    contracts = {callback.key: callback.contract for callback in build(config, config.callbacks)}
-    unarmed = {key: section for key, section in config.callbacks.items() if not contracts[key].attack}
-    algorithms = {key: section for key, section in unarmed.items() if contracts[key].algorithm}
-    own = {key: section for key, section in unarmed.items() if key not in algorithms}
-    named = list(_named(config))
-    planner = _Planner(config, algorithms, attack_sections(config) if attacks is None else attacks)
-
-    rows = [planner.planned(AuditRow("none", "No defence", {}, note=", ".join(algorithms)), "none")]
-    if own:
-        # The config's own order, which decides between callbacks of one stage.
-        rows.append(planner.planned(AuditRow("own", "Your config", own, note=", ".join(unarmed)), "own", unarmed))
-    for row in named:
-        try:
-            rows.append(planner.planned(row, _folder_name(row.name)))
-        except UserError as error:
-            raise UserError(f"audit.setups.{row.name}: {error}") from error
-    swap_norm = planner.checker.has_batch_norm and config.model.class_path is None
-    for row in _defaults(swap_norm) if config.audit.defaults else ():
-        if row.name not in config.audit.setups:
-            try:
-                with quiet():
-                    rows.append(planner.planned(row, row.name))
-            except UserError as error:
-                rows.append(replace(row, refusal=error))
-    return rows
+    """Every row, untuned."""
+    planner = Planner(config, attacks)
+    return planner.given_rows() + [planner.planned_or_refused(row) for row in planner.default_rows()]
 
 
 def _defaults(swap_norm: bool) -> Iterator[AuditRow]:
     yield AuditRow("quantization", "Quantization, 8 bits", {"quantization": {}})
     yield AuditRow("shuffle", "Shuffling across clients", {"shuffle": {}})
     yield AuditRow("secure_aggregation", "Secure aggregation", {"secure_aggregation": {}})
+    yield from _private_rows(EPSILONS, swap_norm)
+
+
+def _private_rows(epsilons: Sequence[float], swap_norm: bool) -> Iterator[AuditRow]:
     changes, note = ({"model": {"norm": "group"}}, "with GroupNorm for BatchNorm") if swap_norm else ({}, "")
-    for key, label in (("dp_sgd", "DP-SGD"), ("client_dp", "Client DP at the server")):
-        for epsilon in EPSILONS:
-            defences = {key: {"target_epsilon": epsilon}}
-            yield AuditRow(f"{key}-{epsilon}", f"{label}, epsilon {epsilon}", defences, changes, note)
+    for name in AUDITED_MECHANISMS:
+        key, label = MECHANISMS[name].key, MECHANISMS[name].label
+        for epsilon in epsilons:
+            defences, titled = {key: {"target_epsilon": epsilon}}, f"{label}, epsilon {epsilon:g}"
+            yield AuditRow(f"{name}-{epsilon:g}", titled, defences, changes, note, mechanism=name, epsilon=epsilon)
 
 
 def _named(config: Config) -> Iterator[AuditRow]:
@@ -114,9 +101,16 @@ def _folder_name(name: str) -> str:
     return f"setup-{plain}" + ("" if plain == name else f"-{hashlib.sha256(name.encode()).hexdigest()[:6]}")
 
 
-class _Planner:
-    def __init__(self, config: Config, algorithms: Sections, attacks: Sections) -> None:
-        self.config, self.algorithms, self.attacks = config, algorithms, attacks
+class Planner:
+    """Gives rows their trials. It checks the config as `train` would, and raises its errors, before any starts."""
+
+    def __init__(self, config: Config, attacks: Sections | None = None) -> None:
+        assembly.check_names(config)
+        contracts = {callback.key: callback.contract for callback in build(config, config.callbacks)}
+        self.config, self.named = config, list(_named(config))
+        self.unarmed = {key: section for key, section in config.callbacks.items() if not contracts[key].attack}
+        self.algorithms = {key: section for key, section in self.unarmed.items() if contracts[key].algorithm}
+        attacks = self.attacks = attack_sections(config) if attacks is None else attacks
         self.base: dict[str, Any] = config.as_dict() | {
             "callbacks": {},
             "output_dir": None,
@@ -127,6 +121,43 @@ class _Planner:
         self.checker = Checker(Config.from_dict(self.base))
         self.guarantee_tests = [attack.key for attack in build(config, attacks) if attack.contract.tests_guarantee]
         self.seen: dict[str, AuditRow] = {}
+
+    def given_rows(self) -> list[AuditRow]:
+        """No defence, the config's own, and those of `audit.setups`."""
+        rows = [self.undefended_row()]
+        if self.unarmed != self.algorithms:
+            rows.append(self.own_row("own"))
+        for row in self.named:
+            try:
+                rows.append(self.planned(row, _folder_name(row.name)))
+            except UserError as error:
+                raise UserError(f"audit.setups.{row.name}: {error}") from error
+        return rows
+
+    def undefended_row(self) -> AuditRow:
+        return self.planned(AuditRow("none", "No defence", {}, note=", ".join(self.algorithms)), "none")
+
+    def own_row(self, folder: str) -> AuditRow:
+        own = {key: section for key, section in self.unarmed.items() if key not in self.algorithms}
+        # The config's own order, which decides between callbacks of one stage.
+        return self.planned(AuditRow("own", "Your config", own, note=", ".join(self.unarmed)), folder, self.unarmed)
+
+    def default_rows(self, more_epsilons: Sequence[float] = ()) -> list[AuditRow]:
+        """The shipped defences' rows, without their trials."""
+        swap_norm = self.checker.has_batch_norm and self.config.model.class_path is None
+        rows = {row.name: row for row in (*_defaults(swap_norm), *_private_rows(more_epsilons, swap_norm))}
+        wanted = [
+            row for row in rows.values() if self.config.audit.defaults and row.name not in self.config.audit.setups
+        ]
+        mechanisms = list(dict.fromkeys(row.mechanism or row.name for row in wanted))
+        return sorted(wanted, key=lambda row: (mechanisms.index(row.mechanism or row.name), row.epsilon or 0))
+
+    def planned_or_refused(self, row: AuditRow) -> AuditRow:
+        try:
+            with quiet():
+                return self.planned(row, row.name)
+        except UserError as error:
+            return replace(row, refusal=error)
 
     def planned(self, row: AuditRow, folder: str, sections: Sections | None = None) -> AuditRow:
         """The row with its trials, which are an earlier row's if the two are equal."""

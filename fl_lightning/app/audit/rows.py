@@ -64,6 +64,7 @@ def row_of(
         "label": setup.label,
         "note": setup.note,
         "defences": setup.defences,
+        "changes": setup.changes,
         "failure": failure,
         "cost": cost,
         "guarantee": "; ".join(

@@ -6,6 +6,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from fl_lightning.app.reports import evidence
+from fl_lightning.app.reports.quality import HeldOut
 from fl_lightning.engine.api import results
 from fl_lightning.engine.api.results import Verdict
 from fl_lightning.errors import NotApplicableError, UserError
@@ -15,7 +16,7 @@ Row = Mapping[str, Any]
 
 LEAKS, NOT_BROKEN, PROVEN = Verdict.LEAKS.value, Verdict.NOT_BROKEN.value, "proven"
 DOES_NOT_APPLY, FAILED = Verdict.DOES_NOT_APPLY.value, Verdict.FAILED.value
-LARGEST_USEFUL_EPSILON = 10
+LARGEST_USEFUL_EPSILON = evidence.LARGEST_USEFUL_EPSILON
 
 
 def proven(summary: Summary) -> list[Mapping[str, Any]]:
@@ -26,8 +27,7 @@ def proven(summary: Summary) -> list[Mapping[str, Any]]:
 
 def guarantees(summary: Summary, *, against_server: bool = False) -> list[Mapping[str, Any]]:
     """The proven statements whose epsilon is small enough to mean something, the smallest first."""
-    useful = [statement for statement in proven(summary) if statement["epsilon"] <= LARGEST_USEFUL_EPSILON]
-    return [statement for statement in useful if statement["against"] == "server" or not against_server]
+    return [*evidence.guarantees(summary, "server" if against_server else "global model")]
 
 
 def cell(
@@ -50,7 +50,7 @@ def cell(
     found = {name: value for name, value in result.as_dict().items() if name != "name"}
     if result.refutes_guarantee:
         return found | {"verdict": LEAKS}
-    covering = guarantees(summary, against_server=result.adversary is not results.Adversary.MODEL_USER)
+    covering = evidence.guarantees(summary, evidence.NEEDED_AGAINST[result.adversary])
     # A copy of a model that was trained privately tells no more than the guarantee allows.
     copied = result.verdict is Verdict.LEAKS and not result.about_individuals
     scored_in_part = result.verdict is Verdict.FAILED and result.amount is not None
@@ -78,23 +78,32 @@ def cost(summary: Summary, undefended: Summary) -> str:
     return f"{accuracy:.1%}{varies} accurate{change}{balanced}{clinical}; {sent}"
 
 
-def verdict(rows: Sequence[Row]) -> tuple[list[str], str | None]:
-    """The audit's conclusions, and the name of the most accurate set-up that has a guarantee."""
+def verdict(rows: Sequence[Row], test: HeldOut | None = None) -> tuple[list[str], str | None]:
+    """The audit's conclusions, and the name of the best set-up that has a guarantee and beats a constant answer."""
     refuted = [row["label"] for row in rows if any(entry.get("refutes_guarantee") for entry in row["cells"].values())]
     lines = [f"THE GUARANTEE IS FALSE under: {'; '.join(refuted)}."] if refuted else []
-    by_accuracy = sorted(rows, key=lambda row: (-(row["accuracy"] or 0), row["metrics"].get("global/loss") or 0))
-    best = next((row for row in by_accuracy if guarantees(row)), None)
-    strong = next((row for row in by_accuracy if guarantees(row, against_server=True)), None)
+    guaranteed = [row for row in rows if guarantees(row) and not row["failure"]]
+    useless = [row for row in guaranteed if test is not None and not test.beats_constant(row["metrics"])]
+    ranked = sorted(
+        (row for row in guaranteed if row not in useless),
+        key=lambda row: (-(test or HeldOut(1, 1)).rank(row["metrics"]), row["metrics"].get("global/loss") or 0),
+    )
+    best = next(iter(ranked), None)
+    strong = next((row for row in ranked if guarantees(row, against_server=True)), None)
     if best is None:
-        lines.append("No set-up finished with a guarantee.")
+        lines.append("No set-up finished with a guarantee" + " and a model of any use" * bool(useless) + ".")
     else:
         sentence = guarantees(best)[0]["sentence"]
-        lines.append(f"Most accurate with a guarantee: {best['label']}, {best['cost']}. {sentence}")
+        balanced = test is not None and test.ranking_metric(best["metrics"]) == "global/balanced_accuracy"
+        by = " (by balanced accuracy, since the classes are uneven)" * balanced
+        lines.append(f"Most accurate with a guarantee{by}: {best['label']}, {best['cost']}. {sentence}")
     if strong is not None and strong is not best:
         sentence = guarantees(strong, against_server=True)[0]["sentence"]
         lines.append(
             f"Most accurate with a guarantee against the server: {strong['label']}, {strong['cost']}. {sentence}"
         )
+    if useless:
+        lines.append(f"No better than a constant answer: {'; '.join(row['label'] for row in useless)}.")
     lines += _who_gets_what(rows)
     if failed := [row["label"] for row in rows if any(entry["verdict"] == FAILED for entry in row["cells"].values())]:
         lines.append(f"Failed in whole or in part, which says nothing about protection: {'; '.join(failed)}.")

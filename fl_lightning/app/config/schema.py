@@ -88,7 +88,10 @@ class ReportSection(Settings):
 @dataclass(kw_only=True, eq=False)
 class AuditSection(Settings):
     setups: dict[str, Any] = setting({}, "More rows of an audit: a name for each mapping of callbacks")
-    defaults: bool = setting(True, "Also audit the shipped defences at their default settings")
+    defaults: bool = setting(True, "Also audit the shipped defences")
+    trials: int = setting(
+        3, "Trials that tune each default DP row on validation data; 0: none", at_least=0, at_most=1000
+    )
     seeds: int = setting(1, "Runs of each set-up, with seeds that count up from seed", at_least=1, at_most=100)
 
 

@@ -11,12 +11,21 @@ from fl_lightning.errors import RunError
 
 Summary = Mapping[str, Any]
 
+LARGEST_USEFUL_EPSILON = 10
 WORST_FIRST = (Verdict.LEAKS, Verdict.FAILED, Verdict.NOT_BROKEN, Verdict.DOES_NOT_APPLY)
 WHO = {
     Adversary.EAVESDROPPER: "an eavesdropper",
     Adversary.CURIOUS_SERVER: "a curious server",
     Adversary.MALICIOUS_SERVER: "a malicious server",
     Adversary.MODEL_USER: "a user of the model",
+}
+STRENGTH = {"global model": 0, "curious server": 1, "server": 2}
+"""A statement holds against its own adversary and every weaker one."""
+NEEDED_AGAINST = {
+    Adversary.EAVESDROPPER: "curious server",
+    Adversary.CURIOUS_SERVER: "curious server",
+    Adversary.MALICIOUS_SERVER: "server",
+    Adversary.MODEL_USER: "global model",
 }
 NEVER_AVERAGED = ("/leaks", "/refuted", "/epsilon")
 """Over several seeds, these metrics take their largest value."""
@@ -48,6 +57,16 @@ def statements(summary: Summary) -> list[dict[str, Any]]:
     reason = f"{refuted[0].name} refuted it"
     withdrawn = {"epsilon": None, "proven": False, "reason": reason, "sentence": f"No guarantee: {reason}."}
     return [statement if statement["epsilon"] is None else statement | withdrawn for statement in stated]
+
+
+def holds_against(statement: Mapping[str, Any], against: str) -> bool:
+    return STRENGTH[statement["against"]] >= STRENGTH[against]
+
+
+def guarantees(summary: Summary, against: str = "global model") -> list[dict[str, Any]]:
+    """The proven statements against this adversary whose epsilon is small enough to mean something, smallest first."""
+    proven = [one for one in statements(summary) if one["proven"] and holds_against(one, against)]
+    return sorted((one for one in proven if one["epsilon"] <= LARGEST_USEFUL_EPSILON), key=lambda one: one["epsilon"])
 
 
 def bound_of(statement: Mapping[str, Any]) -> str:

@@ -10,12 +10,13 @@ from typing import Any
 import jinja2
 
 from fl_lightning.app.config.files import read_yaml
-from fl_lightning.app.reports import comparison, evidence, plots
+from fl_lightning.app.reports import comparison, evidence, plots, words
 from fl_lightning.app.reports.tables import short
 from fl_lightning.app.run.folder import RunFolder
 from fl_lightning.engine.api.results import Verdict
 from fl_lightning.errors import UserError
 from fl_lightning.files import write_file
+from fl_lightning.privacy.statement import ADVERSARIES
 
 
 def run_verdict(summary: Mapping[str, Any]) -> str:
@@ -44,7 +45,7 @@ def _guarantee(statement: Mapping[str, Any]) -> str:
         return (
             f"{epsilon} is no guarantee: its delta, {delta}, is not known to be below one over the number of {unit}s."
         )
-    who = "the server and anyone else" if statement["against"] == "server" else "those who see only the global model"
+    who = ADVERSARIES[statement["against"]]
     return f"{epsilon} is proven at delta {delta} for one {unit}, against {who}."
 
 
@@ -81,6 +82,7 @@ def page(
     ]
     environment = jinja2.Environment(loader=jinja2.PackageLoader("fl_lightning.app.reports"), autoescape=True)
     environment.filters |= {"inline": _inline, "short": short, "brief": evidence.brief}
+    environment.filters["score_name"] = lambda score: words.capitalized(words.score_name(score))
     content = environment.get_template("report.html").render(
         title=title,
         runs=views,
@@ -90,6 +92,7 @@ def page(
         trade_off=comparison.trade_off(summaries) if len(runs) > 1 else None,
         images_withheld=len(shown) < len(runs),
         audit=audit,
+        meanings=words.MEANINGS,
     )
     return content.encode(errors="backslashreplace")
 

@@ -2,6 +2,7 @@
 
 import io
 import re
+import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
+from fl_lightning.app.reports import words
 from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.engine.data.samples import ArraySamples
 
@@ -84,6 +86,29 @@ def run_plots(history: History) -> dict[str, bytes]:
     if plots["accuracy"] is None:
         plots["loss"] = curves("Loss", "loss", {"global model": (history, "global/loss")})
     return {name: png for name, png in plots.items() if png is not None}
+
+
+def privacy_and_utility(
+    metric: str, lines: Mapping[str, Sequence[tuple[float, float]]], levels: Mapping[str, float | None]
+) -> bytes | None:
+    """A line through each label's (epsilon, metric), and a horizontal one at each of `levels`."""
+    if not any(lines.values()):
+        return None
+    with drawing("", "epsilon (further left is more private)", words.metric_name(metric), (8.5, 3.6)) as (axes, png):
+        for label, points in lines.items():
+            axes.plot(*zip(*sorted(points), strict=True), "o-", label=textwrap.fill(label[:90], 30))
+        for (label, level), dashes in zip(levels.items(), ("--", ":"), strict=False):
+            if level is not None:
+                axes.axhline(level, linestyle=dashes, color="#525b6b", label=label)
+        axes.set_xscale("log")
+        ticks = sorted({float(f"{epsilon:.2g}") for points in lines.values() for epsilon, _ in points})
+        axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+        axes.minorticks_off()
+        if metric.endswith(words.PERCENTAGES):
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid(alpha=0.25)
+        legend_beside(axes)
+    return png.getvalue()
 
 
 def class_counts(data: FederatedData) -> bytes | None:

@@ -3,11 +3,8 @@
 import hashlib
 import json
 import logging
-import multiprocessing
 import os
-import signal
 import sys
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -21,6 +18,7 @@ from fl_lightning.app.config.schema import Config
 from fl_lightning.app.run.exit_status import exit_status_of
 from fl_lightning.app.run.folder import LOCK, RunFolder, locked
 from fl_lightning.app.run.train import CHANGEABLE_ON_RESUME, changed_keys, resume, train
+from fl_lightning.app.studies import processes
 from fl_lightning.app.studies.inputs import inputs_digest
 from fl_lightning.errors import UserError
 from fl_lightning.files import write_file
@@ -28,8 +26,6 @@ from fl_lightning.files import write_file
 log = logging.getLogger(__name__)
 
 INCIDENTAL = (*CHANGEABLE_ON_RESUME, "federation.engine", "output_dir")
-PRELOADED = ["fl_lightning.app.run.assembly", "fl_lightning.app.reporters.folder", "fl_lightning.callbacks", "opacus"]
-"""Imported once, by the process that trials are forked from. It saves each of them several seconds."""
 
 
 @dataclass(frozen=True)
@@ -107,29 +103,20 @@ def _difference(saved: Config, wanted: Config) -> str | None:
 
 def run_trials(trials: Sequence[Trial], root: Path, jobs: int | None) -> dict[str, Result]:
     """Goes on after a failed trial, and takes up finished and half-finished ones from `root`."""
-    import torch
-
-    from fl_lightning.app.run.assembly import count_cores, uses_gpu
-
     recordings = [trial.config["record"] for trial in trials if trial.config.get("record")]
     if len(set(recordings)) < len(recordings):
         raise UserError("several trials would record into one folder; set record=null, or sweep it too")
     results = {trial.name: result for trial in trials if (result := finished_result(trial, root))}
     waiting = [trial for trial in trials if trial.name not in results]
-    on_gpu = any(uses_gpu(trial.config.get("fabric", {}).get("accelerator", "auto")) for trial in waiting)
-    gpus = torch.cuda.device_count() if on_gpu else 0
-    slots = list(range(jobs or gpus or count_cores()))
-    threads = max(count_cores() // len(slots), 1)
-    context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
-    context.set_forkserver_preload(PRELOADED)
+    slots = processes.slots((trial.config.get("fabric", {}).get("accelerator", "auto") for trial in waiting), jobs)
+    context = processes.context()
     log.info("%d trials, %d of them done, %d at a time, in %s", len(trials), len(results), len(slots), root)
-    running: dict[Any, tuple[Any, Trial, int]] = {}
+    running: dict[Any, tuple[Any, Trial, processes.Slot]] = {}
     try:
         while waiting or running:
             while waiting and slots:
                 trial, slot = waiting.pop(0), slots.pop(0)
-                environment = dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": _gpu(slot, gpus)} if gpus else {})
-                process = context.Process(target=_work, args=(trial, root, threads, environment))
+                process = context.Process(target=_work, args=(trial, root, slot))
                 process.start()
                 running[process.sentinel] = process, trial, slot
             for sentinel in wait(list(running)):
@@ -152,11 +139,6 @@ def run_trials(trials: Sequence[Trial], root: Path, jobs: int | None) -> dict[st
     return {trial.name: results[trial.name] for trial in trials}
 
 
-def _gpu(slot: int, gpus: int) -> str:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return visible.split(",")[slot % gpus] if visible else str(slot % gpus)
-
-
 def _failure(trial: Trial, root: Path, status: int) -> Result:
     path = root / f"{trial.name}.log"
     lines = path.read_text(encoding="utf-8", errors="replace").strip().splitlines() if path.exists() else []
@@ -164,25 +146,11 @@ def _failure(trial: Trial, root: Path, status: int) -> Result:
     return Result(RunFolder(root / trial.name), failure=cause)
 
 
-def _stop_with_parent() -> None:
-    """A study that is killed cannot stop its trials, so each one watches for that, and stops as under SIGTERM."""
-    if (parent := multiprocessing.parent_process()) is not None:
-        parent.join()
-        os.kill(os.getpid(), signal.SIGTERM)
-
-
-def _work(trial: Trial, root: Path, threads: int, environment: dict[str, str]) -> None:
-    threading.Thread(target=_stop_with_parent, daemon=True).start()
-    os.environ.clear()
-    os.environ.update(
-        {name: value for name, value in environment.items() if name not in ("WANDB_RUN_ID", "WANDB_SERVICE")}
-    )
-    with (root / f"{trial.name}.log").open("ab") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
+def _work(trial: Trial, root: Path, slot: processes.Slot) -> None:
+    slot.enter(root / f"{trial.name}.log")
     folder, config = RunFolder(root / trial.name), root / f"{trial.name}.yaml"
-    threads = trial.config.get("fabric", {}).get("threads") or threads
-    group = (trial.config.get("wandb") or {}).get("group") or environment.get("WANDB_RUN_GROUP") or root.name
+    threads = trial.config.get("fabric", {}).get("threads") or slot.threads
+    group = (trial.config.get("wandb") or {}).get("group") or os.environ.get("WANDB_RUN_GROUP") or root.name
     placement = ["fabric.devices=1", "fabric.num_nodes=1", f"fabric.threads={threads}", f"wandb.group={group}"]
     if folder.config.exists():
         sys.exit(exit_status_of(lambda: resume(str(folder.path), [], placement)))

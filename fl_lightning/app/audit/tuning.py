@@ -1,0 +1,95 @@
+"""Tunes the audit's DP rows on validation data, so that each shows what its defence costs when it is set well."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from fl_lightning.app.audit.checker import quiet
+from fl_lightning.app.audit.plan import EPSILONS, AuditRow, Planner
+from fl_lightning.app.config.files import leaves, merged
+from fl_lightning.app.config.schema import Config
+from fl_lightning.app.search.held_out import held_out_sets
+from fl_lightning.app.search.mechanisms import MECHANISMS
+from fl_lightning.app.search.shape import prepared, shape_of
+from fl_lightning.app.search.space import Space, delta_for
+from fl_lightning.app.search.spending import Ledger
+from fl_lightning.app.search.tuner import FIRST_TRIALS, Study, Tuner
+from fl_lightning.app.search.validation import source_of, validation_data
+from fl_lightning.app.search.workers import Workers
+from fl_lightning.errors import UserError
+
+log = logging.getLogger(__name__)
+
+FOLDER = "search"
+
+
+def tuned(
+    planner: Planner, rows: Sequence[AuditRow], root: Path, jobs: int | None
+) -> tuple[list[AuditRow], list[Ledger]]:
+    """The rows with their best settings, and what the trials spent. The model and the rounds stay the config's."""
+    trials, private = planner.config.audit.trials, [row for row in rows if row.mechanism]
+    if not trials or not private:
+        return list(rows), []
+    config = Config.from_dict(merged([planner.base, private[0].changes, {"callbacks": planner.algorithms}]))
+    try:
+        with quiet():
+            source = source_of(_copy(config), planner.checker.data)
+            data = validation_data(settled := _copy(config), source)
+            settled.federation = replace(planner.checker.config.federation)
+            shape = shape_of(settled, prepared(settled, data))
+    except UserError as error:
+        log.warning("The DP rows are not tuned: %s", error)
+        return [replace(row, note=_joined(row.note, "not tuned")) if row.mechanism else row for row in rows], []
+
+    spaces = {}
+    for name in dict.fromkeys(row.mechanism for row in private):
+        mechanism = MECHANISMS[str(name)]
+        given = {"delta": delta_for(len(shape.records) if mechanism.clips_updates else sum(shape.records))}
+        spaces[name] = Space(
+            label=mechanism.label, config=config, shape=shape, mechanism=mechanism, given=given, keeps_federation=True
+        )
+
+    with Workers(root / FOLDER, planner.base, jobs) as workers:
+        tuner = Tuner(workers=workers, validation=source, objective=held_out_sets(config, data)["global"].utility)
+        # With the least noise, good settings stand out best. So that row is tuned for longer, and the others from it.
+        leaders = {name: Study(spaces[name], row.epsilon or 0) for name, row in _leading_rows(private).items()}
+        _run(tuner, list(leaders.values()), 2 * trials)
+        studies = {}
+        for row in private:
+            leader = leaders[row.mechanism]
+            follower = Study(leader.space, row.epsilon or 0, leader.best.point if leader.best else None)
+            studies[row.name] = leader if row.epsilon == leader.epsilon else follower
+        _run(tuner, [study for study in studies.values() if not study.attempts], trials)
+        spent = [run.ledger for run in workers.every_run()]
+    return [_with_best(row, studies[row.name]) if row.mechanism else row for row in rows], spent
+
+
+def _copy(config: Config) -> Config:
+    """Reading the data settles some keys in the config that it is given."""
+    return Config.from_dict(config.as_dict())
+
+
+def _leading_rows(rows: Sequence[AuditRow]) -> dict[str | None, AuditRow]:
+    """By mechanism. A gate's epsilon never leads, so that adding a gate changes no row that has been run."""
+    return {row.mechanism: row for row in sorted(rows, key=lambda row: (row.epsilon in EPSILONS, row.epsilon))}
+
+
+def _run(tuner: Tuner, studies: Sequence[Study], trials: int) -> None:
+    for done in range(0, trials, FIRST_TRIALS):
+        tuner.wave([study for study in studies for _ in range(min(FIRST_TRIALS, trials - done))])
+
+
+def _with_best(row: AuditRow, study: Study) -> AuditRow:
+    if (best := study.best) is None:
+        return replace(row, note=_joined(row.note, "not tuned, since every trial failed"))
+    changes = dict(best.changes)
+    defences = changes.pop("callbacks")
+    settings = {"clip": defences[study.space.mechanism.key]["clip"]} | dict(leaves(changes))
+    chosen = ", ".join(f"{key.rpartition('.')[2].replace('_', ' ')} {value:g}" for key, value in settings.items())
+    note = _joined(row.note, f"tuned: {chosen}")
+    return replace(row, defences=defences, changes=merged([row.changes, changes]), note=note)
+
+
+def _joined(*notes: str) -> str:
+    return "; ".join(filter(None, notes))

@@ -1,0 +1,1 @@
+"""The `recommend` command: from requirements to a recipe."""

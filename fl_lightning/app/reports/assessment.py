@@ -1,0 +1,196 @@
+"""The first screen of an audit or a recipe: what was asked, whether it holds, against whom, and at what cost."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fl_lightning.app.reports import evidence, words
+from fl_lightning.app.reports.quality import HeldOut, is_number
+from fl_lightning.engine.api.results import Adversary, Verdict
+from fl_lightning.engine.clinical import are_uneven, wilson
+
+WHO_THEY_ARE = {
+    Adversary.MODEL_USER: "Anyone who gets the trained model",
+    Adversary.EAVESDROPPER: "Someone who taps a site's line",
+    Adversary.CURIOUS_SERVER: "A server that follows the protocol, and studies what it gets",
+    Adversary.MALICIOUS_SERVER: "A server that cheats",
+}
+WHOSE = {"record": "one image or row", "patient": "all of one patient's records", "client": "one site's whole data set"}
+
+
+@dataclass(frozen=True)
+class Check:
+    """One thing that was asked for, what was found, and whether that meets it."""
+
+    wanted: str
+    found: str
+    met: bool
+
+
+@dataclass(frozen=True)
+class Protection:
+    """Against one adversary. `state` is `proven`, `leaks` or `not proven`."""
+
+    who: str
+    state: str
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assessment:
+    """One set-up, as someone who must approve it reads it.
+
+    Args:
+        subject: What the headline calls it.
+        description: What it is, in a sentence.
+        checks: What was asked.
+        summary: Its metrics and privacy statements.
+        baseline: The metrics without protection.
+        cells: Its row of the audit.
+        held_out: The test sets, by the prefix of their metrics.
+        failure: Why it has no result.
+        advice: What to do next.
+        assumptions: Conditions beyond those of its statement.
+    """
+
+    subject: str
+    description: str
+    checks: Sequence[Check]
+    summary: evidence.Summary
+    baseline: evidence.Summary
+    cells: Mapping[str, Mapping[str, Any]]
+    held_out: Mapping[str, HeldOut]
+    failure: str | None = None
+    advice: str | None = None
+    assumptions: Sequence[str] = ()
+
+    @property
+    def is_met(self) -> bool:
+        return not self.failure and all(check.met for check in self.checks)
+
+    @property
+    def statement(self) -> Mapping[str, Any] | None:
+        """The guarantee against the strongest adversary."""
+        stated = [] if self.failure else evidence.guarantees(self.summary)
+        return max(stated, key=lambda statement: evidence.STRENGTH[statement["against"]], default=None)
+
+    @property
+    def headline(self) -> str:
+        """It never says that a requirement is met without saying who is kept out and who is not."""
+        if self.failure:
+            return f"{self.subject} could not be assessed: {self.failure}"
+        sentences = ["THE GUARANTEE IS FALSE: an attack refuted it."] * bool(evidence.refutations(self.summary))
+        if self.checks:
+            sentences.append(f"{self.subject} {'meets' if self.is_met else 'does NOT meet'} what was asked.")
+        covered = [evidence.WHO[adversary] for adversary in WHO_THEY_ARE if self._covering(adversary)]
+        exposed = [evidence.WHO[adversary] for adversary in WHO_THEY_ARE if not self._covering(adversary)]
+        it = "It" if self.checks else self.subject
+        if not covered:
+            sentences.append(f"{it} has no privacy guarantee that limits an attacker in practice.")
+        elif exposed:
+            sentences.append(
+                f"{it} has proven privacy against {words.listed(covered)}, but NOT {words.listed(exposed)}."
+            )
+        else:
+            sentences.append(f"{it} has proven privacy against the server and anyone else.")
+        if got := dict.fromkeys(secret for adversary in WHO_THEY_ARE for secret in self._leaked_to(adversary)):
+            sentences.append(f"Attacks on it got {words.listed(list(got))}.")
+        if "global" in self.held_out and not self.held_out["global"].beats_constant(self.summary):
+            sentences.append("Its model is no better than a constant answer.")
+        return " ".join(sentences)
+
+    @property
+    def tone(self) -> str:
+        """The class that colours the headline."""
+        states = {protection.state for protection in self.protections}
+        if not self.is_met or (self.statement is None and "leaks" in states):
+            return "leaks"
+        return "proven" if self.checks and states == {"proven"} else "not"
+
+    @property
+    def protections(self) -> list[Protection]:
+        return [self._protection(adversary) for adversary in WHO_THEY_ARE]
+
+    @property
+    def risk(self) -> str:
+        if (statement := self.statement) is None or not statement.get("risk"):
+            return (
+                "Nothing limits what an attacker can learn about one person. An attack that failed here proves nothing."
+            )
+        # Rounded up, so that the words never promise more than the figure.
+        found, unit = math.ceil(1000 * statement["risk"]["tpr_at_1pct_fpr"] - 1e-9), statement["unit"]
+        return (
+            f"Suppose that an attacker whom the proof covers knows everything else, and tries to tell whether a {unit}"
+            f" was used in training. If it wrongly names 10 of every 1,000 that were not, it can rightly name at most"
+            f" {found} of every 1,000 that were; guessing names 10."
+        )
+
+    @property
+    def conditions(self) -> list[str]:
+        return [] if self.statement is None else [*_conditions(self.statement), *self.assumptions]
+
+    @property
+    def scores(self) -> list[str]:
+        """The columns of `costs`."""
+        names = ["auc", "sensitivity", "specificity", "accuracy"]
+        if "global/sensitivity" not in self.summary and "global" in self.held_out:
+            names += ["balanced_accuracy"] * are_uneven(self.held_out["global"].class_sizes)
+        measured = [name for name in names if any(f"{prefix}/{name}" in self.summary for prefix in self.held_out)]
+        return measured or ["loss"]
+
+    @property
+    def costs(self) -> list[dict[str, Any]]:
+        """A row for the whole test set, and one for each named site."""
+        return [
+            {
+                "name": "All test examples" if prefix == "global" else prefix.removeprefix("site/"),
+                "examples": test.examples,
+                "scores": [self._cost(f"{prefix}/{score}", test) for score in self.scores],
+            }
+            for prefix, test in self.held_out.items()
+        ]
+
+    def _cost(self, metric: str, test: HeldOut) -> dict[str, str]:
+        if not is_number(value := self.summary.get(metric)):
+            return {"value": "not measured"}
+        low, high = self.summary.get(f"{metric}_low"), self.summary.get(f"{metric}_high")
+        if metric.endswith("/accuracy"):
+            low, high = wilson(value, test.people)
+        shown = {"value": words.figure(metric, value)}
+        if low is not None and high is not None:
+            shown["interval"] = f"{words.figure(metric, low)} to {words.figure(metric, high)}"
+        if self.baseline is not self.summary and is_number(before := self.baseline.get(metric)):
+            shown["baseline"] = words.figure(metric, before)
+        return shown
+
+    def _covering(self, adversary: Adversary) -> Mapping[str, Any] | None:
+        stated = [] if self.failure else evidence.guarantees(self.summary, evidence.NEEDED_AGAINST[adversary])
+        return next(iter(stated), None)
+
+    def _leaked_to(self, adversary: Adversary) -> list[str]:
+        cells = [cell for cell in self.cells.values() if cell["adversary"] == adversary]
+        return list(dict.fromkeys(cell["leaked"] for cell in cells if cell["verdict"] == Verdict.LEAKS))
+
+    def _protection(self, adversary: Adversary) -> Protection:
+        who, statement, got = WHO_THEY_ARE[adversary], self._covering(adversary), self._leaked_to(adversary)
+        proof = f"Proven: {evidence.bound_of(statement)}." if statement else "Nothing is proven."
+        if got:
+            within = ", within that limit" if statement else ""
+            return Protection(who, "leaks", f"{proof} An attack got {words.listed(got)}{within}.")
+        return Protection(who, "proven" if statement else "not proven", proof)
+
+
+def _conditions(statement: Mapping[str, Any]) -> Iterator[str]:
+    yield f"What is protected is {WHOSE[statement['unit']]}."
+    if statement.get("patient_epsilon") is not None:
+        yield (
+            f"Patients have up to {statement['patient_records']} records. For the most exposed of them epsilon is"
+            f" {statement['patient_epsilon']:.3g}, and the risk is higher than stated here."
+        )
+    elif statement["unit"] == "record":
+        yield "A person with several records is less protected."
+    if statement.get("honest_clients") is not None:
+        yield f"In each round, {statement['honest_clients']} or more sites add their share of noise, in secret."
+    yield "The model is trained once, with secure_noise: true. Each further training on the same data adds to epsilon."
+    yield "Only the model is released. The sites' sizes, and the validation and test examples, are not protected."

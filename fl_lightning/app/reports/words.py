@@ -1,0 +1,72 @@
+"""Metrics, figures and requirements in the words of a reader who has not seen the manual."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fl_lightning.app.config.schema import Config
+
+PERCENTAGES = ("accuracy", "sensitivity", "specificity")
+COMPARISONS = {"<": "below", "<=": "at most", ">": "above", ">=": "at least"}
+MEANINGS = {
+    "auc": "AUC is the chance that a true case scores higher than another example: 0.5 is guessing, 1 is perfect.",
+    "sensitivity": "Sensitivity is the share of true cases that the model finds.",
+    "specificity": "Specificity is the share of the others that it clears.",
+    "balanced_accuracy": "Balanced accuracy counts each class equally, however rare it is.",
+    "loss": "A lower loss is better.",
+}
+
+
+def listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def score_name(score: str) -> str:
+    return "AUC" if score == "auc" else score.replace("_", " ")
+
+
+def metric_name(metric: str) -> str:
+    prefix, _, score = metric.rpartition("/")
+    if prefix.startswith("site/"):
+        return f"{score_name(score)} at {'every site' if prefix == 'site/*' else prefix.removeprefix('site/')}"
+    return score_name(score) if prefix in ("", "global") else metric
+
+
+def figure(metric: str, value: float) -> str:
+    if metric.endswith(PERCENTAGES):
+        return f"{value:.1%}"
+    return f"{value:.3f}" if metric.endswith("auc") else f"{value:.4g}"
+
+
+def comparison(metric: str, operator: str, limit: str) -> str:
+    return capitalized(f"{metric_name(metric)} is {COMPARISONS[operator]} {limit}")
+
+
+def capitalized(text: str) -> str:
+    """Unlike `str.capitalize`, it leaves the rest as it is."""
+    return text[:1].upper() + text[1:]
+
+
+def model_name(config: Config) -> str:
+    return config.model.class_path or config.model.name
+
+
+def data_name(config: Config) -> str:
+    if config.data.class_path is None and config.data.name in ("npz", "folder", "table"):
+        return Path(config.data.root).name or config.data.name
+    return config.data.class_path or config.data.name
+
+
+def spending(totals: Sequence[Mapping[str, Any]]) -> list[str]:
+    """What a search cost in privacy, from `spending.totals`."""
+    if not totals:
+        return []
+    together = [
+        f"the {total['runs']} private runs that protect a {total['unit']} have epsilon {total['epsilon']:.3g} together"
+        f" (delta {total['delta']:g})"
+        for total in totals
+    ]
+    return [
+        f"Each epsilon here covers one training. Choosing the settings used the data too: {listed(together)}."
+        " No epsilon covers the held-out examples, or the runs without protection and the attacks on them."
+    ]

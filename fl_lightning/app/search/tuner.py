@@ -1,0 +1,171 @@
+"""The search itself: an Optuna study for each model, mechanism and epsilon.
+
+Trials run in waves, and a study learns from a wave only when all of it has ended. So the result does not depend on
+how many trials run at once, and a search that is resumed asks for the same trials again and finds them done.
+"""
+
+import logging
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+from optuna.trial import TrialState
+
+from fl_lightning.app.config.files import merged
+from fl_lightning.app.search.runs import Job, Run
+from fl_lightning.app.search.space import RANGES, Point, Space
+from fl_lightning.app.search.validation import Source
+from fl_lightning.app.search.workers import Workers
+
+log = logging.getLogger(__name__)
+
+Objective = Callable[[Mapping[str, Any]], float]
+"""From a run's metrics to a score, of which more is better. It goes to the workers, so it must pickle."""
+
+FIRST_TRIALS = 3
+"""A study's first guess, a faster point and a slower one. They are never pruned."""
+PACE_STEP = 2.5
+MOVES = (("batch", 3.0), ("clip", 3.0), ("rate", 1 / 3), ("rounds", 2.0), ("clip", 1 / 3), ("rounds", 0.5))
+"""Tried in turn from the best point, before Optuna's sampler has enough trials to learn from."""
+MOST_REPEATS = 20
+"""So many points in a row may give settings that were tried, before a study counts as exhausted."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """One trial. `score` is minus infinity unless it ran to its end."""
+
+    space: Space
+    epsilon: float
+    point: Point
+    changes: Mapping[str, Any]
+    run: Run
+    score: float
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return merged([self.space.config.as_dict(), self.changes])
+
+
+@dataclass(frozen=True)
+class _Watcher:
+    """Asks Optuna's pruner, on the worker's own copy of the study."""
+
+    trial: optuna.Trial
+    objective: Objective
+
+    def __call__(self, check: int, metrics: Mapping[str, Any]) -> bool:
+        self.trial.report(self.objective(metrics), check)
+        return self.trial.should_prune()
+
+
+@dataclass(eq=False)
+class Study:
+    """Tunes one space at one epsilon, from `start` or from the space's first guess."""
+
+    space: Space
+    epsilon: float
+    start: Point | None = None
+    attempts: list[Attempt] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        with warnings.catch_warnings(action="ignore"):
+            sampler = optuna.samplers.TPESampler(
+                n_startup_trials=FIRST_TRIALS, multivariate=True, seed=self.space.config.seed
+            )
+        pruner = optuna.pruners.PercentilePruner(75, n_startup_trials=FIRST_TRIALS)
+        self.optuna = optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner)
+        self._asked: list[Mapping[str, Any]] = []
+        self._moves: list[tuple[str, Any]] = [
+            (key, value) for key, values in self.space.choices.items() for value in values[1:]
+        ]
+        self._moves += [move for move in MOVES if move[0] in self.space.factors]
+
+    @property
+    def best(self) -> Attempt | None:
+        return best_of(self.attempts)
+
+    def ask(self) -> tuple[optuna.Trial, dict[str, Any]] | None:
+        """A trial whose settings are new, or None if the space has no more."""
+        distributions: dict[str, BaseDistribution] = {
+            name: FloatDistribution(*RANGES[name], log=True) for name in self.space.factors
+        }
+        distributions |= {key: CategoricalDistribution(values) for key, values in self.space.choices.items()}
+        for point in self._neighbours():
+            if self.space.changes(point, self.epsilon) not in self._asked:
+                self.optuna.enqueue_trial(dict(point))
+                break
+        for _ in range(MOST_REPEATS):
+            trial = self.optuna.ask(distributions)
+            if (changes := self.space.changes(trial.params, self.epsilon)) not in self._asked:
+                self._asked.append(changes)
+                return trial, changes
+            self.optuna.tell(trial, state=TrialState.FAIL)
+        return None
+
+    def tell(self, trial: optuna.Trial, changes: Mapping[str, Any], run: Run, objective: Objective) -> None:
+        score = objective(run.metrics) if run.metrics else -math.inf
+        for check, metrics in enumerate(run.checks, 1):
+            trial.report(objective(metrics), check)
+        if math.isfinite(score):
+            self.optuna.tell(trial, score)
+        else:
+            # The sampler ignores a failed trial, and keeps away from a pruned one.
+            self.optuna.tell(trial, state=TrialState.PRUNED)
+        self.attempts.append(
+            Attempt(space=self.space, epsilon=self.epsilon, point=trial.params, changes=changes, run=run, score=score)
+        )
+
+    def _neighbours(self) -> Iterator[Point]:
+        """The best point so far, a faster and a slower one, and then each of the other moves once."""
+        best = self.best.point if self.best else self.start or self.space.first_guess
+        if self.attempts and self.best is None:
+            best = _scaled(best, "pace", PACE_STEP**-3)
+        yield best
+        if len(self._asked) < FIRST_TRIALS or self._moves:
+            yield from (_scaled(best, "pace", factor) for factor in (PACE_STEP, 1 / PACE_STEP))
+        while self._moves:
+            name, value = self._moves.pop(0)
+            yield {**best, name: value} if name in self.space.choices else _scaled(best, name, value)
+
+
+def _scaled(point: Point, name: str, factor: float) -> Point:
+    low, high = RANGES[name]
+    return {**point, name: min(max(point[name] * factor, low), high)}
+
+
+def best_of(attempts: Iterable[Attempt]) -> Attempt | None:
+    return max((one for one in attempts if math.isfinite(one.score)), key=lambda one: one.score, default=None)
+
+
+@dataclass(kw_only=True)
+class Tuner:
+    """Runs the studies' trials on validation data."""
+
+    workers: Workers
+    validation: Source
+    objective: Objective
+
+    def job(self, space: Space, changes: Mapping[str, Any], draw: int = 0) -> Job:
+        return self.workers.job(merged([space.config.as_dict(), changes]), self.validation, draw)
+
+    def wave(self, studies: Sequence[Study], may_run: Callable[[Sequence[Job]], bool] = lambda jobs: True) -> int:
+        """One trial for each time that a study is listed. Returns how many there were, or 0 unless they `may_run`."""
+        asked = [(study, *found) for study in studies if (found := study.ask())]
+        jobs = [self.job(study.space, changes) for study, _, changes in asked]
+        if not may_run(jobs):
+            return 0
+        runs = self.workers.run(jobs, [_Watcher(trial, self.objective) for _, trial, _ in asked])
+        for (study, trial, changes), run in zip(asked, runs, strict=True):
+            study.tell(trial, changes, run, self.objective)
+        for study in dict.fromkeys(study for study, *_ in asked):
+            found = (
+                f"the best scores {study.best.score:.3f}" if study.best else f"FAILED: {study.attempts[-1].run.failure}"
+            )
+            log.info("%s, epsilon %g: %d trials; %s", study.space.label, study.epsilon, len(study.attempts), found)
+        return len(asked)
