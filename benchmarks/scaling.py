@@ -58,7 +58,7 @@ class Memory(Reporter):
 
 def measure(path, accelerator, *, clients, samples=None, optimizer="sgd", defended=False, **options):
     data, memory = NpzDataModule(root=path, samples_per_client=samples).federate(clients, 0), Memory()
-    data.test = None
+    data.test = data.whole_test = None
     callbacks = (
         [DynamicQuantization(), ClientDP(noise_multiplier=0.01, noise_at="client"), Eavesdropper()] if defended else []
     )

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 NETWORKS = ("lenet5", "residual", "shipped")
-ROUNDS = {"A": 6, "B": 16}
+ROUNDS = {"A": 6, "B": 20}
 HEADINGS = "Network | Workload | Simulator | Processes x threads | s a round (range) | Against pfl | Start-up, s"
 
 

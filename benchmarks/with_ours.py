@@ -27,7 +27,8 @@ if arguments.network == "shipped":
 else:
     module = OwnModule(NETWORKS[arguments.network](), workload.optimizer, workload.lr)
 data = NpzDataModule(root=str(arguments.data)).federate(workload.clients, arguments.seed)
-data.test, clock = None, Clock()
+data.test = data.whole_test = None
+clock = Clock()
 Federation(
     rounds=arguments.rounds,
     clients_per_round=workload.cohort,

@@ -162,7 +162,11 @@ def _padded(images: Tensor, window: Window) -> Tensor:
         return images
     (copies, batch, height, width, channels), (top, left) = images.shape, window.padding
     shape = copies, batch, height + 2 * top, width + 2 * left, channels
-    padded = _empty(shape, interleaved=_is_interleaved(images)).zero_()
+    padded = _empty(shape, interleaved=_is_interleaved(images))
+    for border in (padded[:, :, :top], padded[:, :, top + height :]):
+        border.zero_()
+    for border in (padded[:, :, :, :left], padded[:, :, :, left + width :]):
+        border.zero_()
     _inside(padded, window).copy_(images)
     return padded
 

@@ -152,7 +152,7 @@ def _channels_last(images: Tensor) -> Tensor:
     """Pixels are reordered before they are scaled, while they take a quarter of the memory."""
     if images.dtype != torch.uint8 or images.ndim != 5:
         return images
-    return images.permute(0, 1, 3, 4, 2).contiguous().permute(0, 1, 4, 2, 3)
+    return torch.stack(images.unbind(2), dim=-1).permute(0, 1, 4, 2, 3)
 
 
 def _placed(tensor: Tensor, slot: Slot, device: torch.device) -> Tensor:
