@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from fl_lightning import Samples, Setup, Stream, labels_of, preview_optimizer
 from fl_lightning.callbacks.attacks.analytic import components, labels, rows, sparsity, tokens
 from fl_lightning.callbacks.attacks.analytic.labels import ClassCounts
 from fl_lightning.callbacks.attacks.knowledge import Response, decay_of, steady_gain
-from fl_lightning.callbacks.attacks.layers import Dense, Layers, labels_for
+from fl_lightning.callbacks.attacks.layers import PROBED_EXAMPLES, Dense, Layers, labels_for
 from fl_lightning.callbacks.attacks.model_copy import BATCH_SIZE, ModelCopy
 from fl_lightning.callbacks.attacks.observations import Observation
 
@@ -125,13 +126,17 @@ class UpdateReader:
         return labels.infer_counts(update / gain, public, seen.examples)
 
     def _predictions(self, model: ModelCopy, head: Dense, public: Samples) -> labels.PublicPredictions:
-        parts = []
-        for batch in public.batches(BATCH_SIZE):
+        """A batch with a label that is no class, such as an ignored one, is left out."""
+
+        def predicted(batch: Any) -> list[tuple[Tensor, Tensor, Tensor]]:
             call = model.trace(batch, [head.name])[0]
             logits = call.outputs.reshape(-1, call.layer.out_features)
-            known = labels_for(logits, labels_of(model.prepared(batch)))
-            assert known is not None
-            parts.append((call.inputs.reshape(len(logits), -1).cpu().double(), logits.cpu().double(), known.cpu()))
+            if (known := labels_for(logits, labels_of(model.prepared(batch)))) is None:
+                return []
+            return [(call.inputs.reshape(len(logits), -1).cpu().double(), logits.cpu().double(), known.cpu())]
+
+        parts = [part for batch in public.batches(BATCH_SIZE) for part in predicted(batch)]
+        parts = parts or predicted(public.head(PROBED_EXAMPLES).whole())
         return labels.PublicPredictions(*map(torch.cat, zip(*parts, strict=True)))
 
     def _tokens(self, seen: Observation, named: dict[str, Tensor], *, decayed: bool) -> dict[str, Tensor]:

@@ -21,7 +21,20 @@ OF_EVERY_RUN = (
     "round",
 )
 WORDS = (
-    *("accuracy", "beta", "bound", "epsilon", "error", "floor", "label", "labels", "leaks", "lpips", "multiplier"),
+    *(
+        "accuracy",
+        "beta",
+        "bound",
+        "epsilon",
+        "error",
+        "floor",
+        "label",
+        "labels",
+        "leak",
+        "leaks",
+        "lpips",
+        "multiplier",
+    ),
     *("noise", "psnr", "recovered", "refuted", "reidentified", "saturated", "token", "tokens", "update", "worst"),
 )
 """Callbacks do not declare their metrics, so a shipped one's is refused only for a near miss of one of these."""

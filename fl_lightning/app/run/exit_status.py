@@ -5,9 +5,12 @@ import logging
 import os
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
+from typing import Any
 
 from fl_lightning.errors import RunError, UserError
 
@@ -25,6 +28,7 @@ def exit_status_of(command: Callable[[], int | None]) -> int:
     """Returns 0, 2 for a user's mistake, 1 for a failed run, or 128 plus the signal that stopped it."""
     _set_up_notices()
     previous = signal.signal(signal.SIGTERM, _terminate)
+    unraisable, sys.unraisablehook = sys.unraisablehook, partial(_stop_again, sys.unraisablehook)
     try:
         return command() or 0
     except (UserError, RunError) as error:
@@ -34,6 +38,7 @@ def exit_status_of(command: Callable[[], int | None]) -> int:
         return 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
     finally:
         signal.signal(signal.SIGTERM, previous)
+        sys.unraisablehook = unraisable
 
 
 def report_error(error: Exception) -> None:
@@ -45,6 +50,15 @@ def report_error(error: Exception) -> None:
 
 def _terminate(number: int, frame: FrameType | None) -> None:
     raise Terminated
+
+
+def _stop_again(report: Callable[[Any], Any], lost: Any) -> None:
+    """Python drops an exception that is raised in a finalizer, and with it a stop that happened to arrive there."""
+    if issubclass(lost.exc_type, KeyboardInterrupt):
+        number = signal.SIGTERM if issubclass(lost.exc_type, Terminated) else signal.SIGINT
+        threading.Timer(0.05, signal.raise_signal, [number]).start()
+    else:
+        report(lost)
 
 
 class _Notices(logging.Handler):

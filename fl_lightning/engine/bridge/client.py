@@ -25,9 +25,10 @@ from fl_lightning.engine.bridge.data import BatchSamples, batching_of, held_out,
 from fl_lightning.engine.bridge.poisson_loader import PoissonLoader
 from fl_lightning.engine.bridge.record_loader import RecordLoader, drawn_for
 from fl_lightning.engine.data.batch_parts import parts_of_data
-from fl_lightning.engine.data.batches import BatchParts, size_of
+from fl_lightning.engine.data.batches import BatchParts, has_record_rows, size_of
 from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.engine.data.records import Records
+from fl_lightning.engine.data.samples import Samples
 from fl_lightning.engine.data.sampling import Batching, Cohorts
 from fl_lightning.engine.evaluation import Evaluator
 from fl_lightning.engine.local.guard import ModuleGuard
@@ -109,6 +110,7 @@ class TrainerClient:
         self.clients = Clients(**shared, data=self.data.clients, trainer=local)
         self.runner = RoundRunner(**shared, clients=self.clients)
         self.examples: list[Any] = []
+        self._records: Samples | None = None
 
     def _batching(self, trainer: Trainer) -> Batching:
         batching = batching_of(trainer, self.every_n_steps, by_patient=self.callbacks.needs(Capability.WHOLE_PATIENTS))
@@ -121,7 +123,7 @@ class TrainerClient:
         turn = self.clients.deliver(0, self.runner.open(number, weights, [0]))
         if turn.delivery.injected_module is not None or turn.delivery.weights is not weights:
             raise UserError("a callback cannot alter the model that a stock Trainer trains; attack on a replay instead")
-        self.examples, turn.guard = [], self.guard
+        self.examples, self._records, turn.guard = [], None, self.guard
         return turn
 
     def check_loader(self, trainer: Trainer) -> None:
@@ -155,8 +157,16 @@ class TrainerClient:
             turn.batch_records = Records(BatchSamples.of([batch]), _unchanged)
         if self.attacked and not turn.batch_is_empty:
             with self.batch_parts.applied():
-                if sum(map(size_of, self.examples)) * self.ranks.count < REPLAYED_EXAMPLES:
+                if not has_record_rows(batch):
+                    self._records = self._epochs_records(loader)
+                elif sum(map(size_of, self.examples)) * self.ranks.count < REPLAYED_EXAMPLES:
                     self.examples.append(on_cpu(batch))
+
+    def _epochs_records(self, loader: Any) -> Samples:
+        """Stands in for batches that cannot be cut or joined. It is empty unless a round trains on all the records."""
+        samples, work = known_samples(loader), self.setup.batchings[0]
+        is_whole = samples is not None and not work.poisson and work.steps * work.batch_size >= len(samples)
+        return samples.head(REPLAYED_EXAMPLES) if samples is not None and is_whole else BatchSamples.of([])
 
     def end(self, turn: Turn, earlier: Metrics) -> RoundReport:
         if self.writes_back and FlatModel(self.module).layout.parameters != self.live.layout.parameters:
@@ -167,7 +177,8 @@ class TrainerClient:
         turn.trained = self._trained = self.live.read()
         batches = [batch for part in self.ranks.gather(self.examples) for batch in part] if self.attacked else []
         with self.batch_parts.applied():
-            self._seen = BatchSamples.of(batches) if batches and self.ranks.rank == 0 else None
+            seen = BatchSamples.of(batches) if batches else self._records
+            self._seen = seen if self.ranks.rank == 0 else None
             _, report = play_round(self.runner, self, turn.delivery.server, earlier)
         report.metrics = self.ranks.from_first(report.metrics)
         return report
@@ -190,7 +201,7 @@ class TrainerClient:
 
     def replayer(self) -> RoundRunner | None:
         """A replay trains the spare module once over the round's first batches."""
-        if self._seen is None:
+        if not self._seen:
             return None
         work = LocalWork(batch_size=self._turn.batching.batch_size)
         setup = replace(self.setup, batchings=[Batching.of(len(self._seen), work, poisson=False)])

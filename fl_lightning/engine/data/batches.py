@@ -50,6 +50,14 @@ def size_of(batch: Any) -> int:
     return len(inputs_of(batch))
 
 
+def has_record_rows(batch: Any) -> bool:
+    """False where the batch shows that its first axis is not the examples': it is packed, or time comes first."""
+    if any(isinstance(part, PackedSequence) for part in (parts_of(batch) or {}).values()):
+        return False
+    labels = labels_of(batch)
+    return labels is None or not labels.ndim or len(labels) == size_of(batch)
+
+
 def all_inputs_of(batch: Any) -> dict[Key, Any]:
     """Everything in a batch that the model's `forward` takes."""
     keys = (_PARTS.get() or BatchParts()).inputs
@@ -75,6 +83,8 @@ def labels_of(batch: Any) -> Tensor | None:
     if (labels := _named_labels(batch)) is not None:
         return labels
     inputs = tensors_of(all_inputs_of(batch)) if tensors_of(batch) else []
+    # A packed sequence's lengths and orders are tensors too.
+    inputs += tensors_of([part for part in (parts_of(batch) or {}).values() if isinstance(part, PackedSequence)])
     others = (tensor for tensor in tensors_of(batch) if not any(tensor is taken for taken in inputs))
     return next(others, None)
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 
@@ -24,7 +25,12 @@ class Injected(LightningModule):
     def configure_optimizers(self) -> Any:
         optimizer, schedulers = configured_optimizer(self.host)
         # They join the first group: the schedulers exist already, and know nothing of a new one.
-        optimizer.param_groups[0]["params"] += [added for added in self.front.parameters() if added.requires_grad]
+        own = optimizer.param_groups[0]["params"]
+        added = [parameter for parameter in self.front.parameters() if parameter.requires_grad]
+        if optimizer.state.get(own[0], {}).get("momentum_buffer") is not None:
+            # Fused SGD wants a buffer for all of a group's parameters, or for none.
+            optimizer.state.update({parameter: {"momentum_buffer": torch.zeros_like(parameter)} for parameter in added})
+        own += added
         return [optimizer], [vars(config) for config in schedulers]
 
 

@@ -49,7 +49,7 @@ def test_an_audit_shows_what_leaks_what_is_proven_and_what_failed(cli, monkeypat
     assert any(name.startswith("audit") for name in wandb_history("audit")[0])
 
     status, output = cli("audit", "--resume", "audit", "--fail-if", "leaks:imprint", "--fail-if", "epsilon>8")
-    assert status == 1 and "7 of them done" in output and "--fail-if leaks:imprint, epsilon>8" in output
+    assert status == 1 and "7 of them done" in output and "--fail-if leaks:imprint, epsilon>8" in output, output
 
 
 def test_conditions_are_checked_first_and_what_was_not_measured_fails_them():

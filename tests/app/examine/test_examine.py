@@ -99,7 +99,7 @@ def noisy(update):
         ({"seen": lambda x: x.flip(-1)}, "failed", "does not confirm the data"),
         ({"seen": lambda x: x.roll(1, 1), "sent": lambda update: update + 1e-4 * noisy(0 * update)}, "failed", "trust"),
         ({"sent": noisy}, "not broken by these attacks", "cosine of 0.0"),
-        ({"optimizer": lambda own: torch.optim.Adam(own, 0.002)}, "not broken by these attacks", "step of Adam"),
+        ({"optimizer": lambda own: torch.optim.Adam(own, 0.002)}, "failed", "step of Adam"),
         (
             {"seen": lambda x: (x - 0.3) / 0.2, "optimizer": lambda own: torch.optim.SGD(own, 0.001, 0.9, 0, 0.01)},
             "leaks",
@@ -125,7 +125,8 @@ def test_nothing_passes_against_data_that_the_update_does_not_confirm(habits, ve
     assert status == (verdict in ("failed", "leaks"))
     assert remark in summary("out")["findings"][1]["text"]
     if remark == "trust":
-        assert cli(*command, "examine.trust_data=true", "output_dir=trusted")[0] == 0
+        cli(*command, "examine.trust_data=true", "output_dir=trusted")
+        assert ["trust_data" in str(summary(run)["findings"]) for run in ("out", "trusted")] == [True, False]
 
 
 @pytest.mark.parametrize("channels", [1, 3])

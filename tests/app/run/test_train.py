@@ -15,6 +15,7 @@ from PIL import Image
 
 from fl_lightning.app.config.files import load_layers, merged, shipped_configs
 from fl_lightning.app.reporters import weights_and_biases as wandb_reporter
+from fl_lightning.app.run.exit_status import exit_status_of
 from fl_lightning.app.run.folder import locked
 from fl_lightning.datamodules import NamedDataModule
 from helpers import ROOT, SMALL, free_port, python, rows, saved_weights, summary, wandb_config, wandb_history
@@ -144,6 +145,19 @@ def test_a_wandb_server_that_is_down_leaves_an_offline_run(cli, monkeypatch):
         wandb.teardown()
         server.shutdown()
     assert status == 0 and "could not start online" in output and len(wandb_history("run")) == 2
+
+
+def test_a_stop_that_arrives_in_a_finalizer_is_not_lost():
+    class Finalized:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    def command():
+        Finalized()
+        for _ in range(1000):
+            time.sleep(0.01)
+
+    assert exit_status_of(command) == 128 + signal.SIGTERM
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])

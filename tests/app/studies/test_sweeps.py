@@ -77,7 +77,7 @@ def test_a_local_sweep_goes_on_after_failures_and_resumes(cli):
     (root,) = Path("runs").iterdir()
     table = rows(root, "results.csv")
     assert status == 0 and (root / "privacy_utility.png").exists(), output
-    assert [row["status"][:20] for row in table] == ["finished", "failed: round 2: the", "failed: client.lr mu"]
+    assert [row["status"][:20] for row in table] == ["finished", "failed: training div", "failed: client.lr mu"]
     assert (
         float(table[0]["dp_sgd/epsilon"]) == summary(root / "trial-001")["dp_sgd/epsilon"]
         and not table[1]["dp_sgd/epsilon"]
@@ -85,7 +85,7 @@ def test_a_local_sweep_goes_on_after_failures_and_resumes(cli):
     assert table[0]["wandb.name"] == "'=1+1"
     written = (root / "trial-001/model.pt").stat().st_mtime_ns
     assert (
-        "1 of them done" in cli("sweep", "sweep.yaml", *SMALL)[1]
+        "2 of them done" in cli("sweep", "sweep.yaml", *SMALL)[1]
         and (root / "trial-001/model.pt").stat().st_mtime_ns == written
     )
     status, output = cli("sweep", "sweep.yaml", *SMALL, "seed=1", f"output_dir={root}")

@@ -99,7 +99,7 @@ def test_logging_and_trainer_attributes_work_and_leave_no_trace():
     module, outcome = fit(module=Chatty(), epochs=3, batch_size=16)
     assert (outcome.metrics["train/epoch"], outcome.metrics["train/steps"]) == (2, 6)
     assert 0.1 < outcome.metrics["train/accuracy"] <= 1
-    assert outcome.metrics["global/mean_label"] == pytest.approx(float(digits().test.labels.float().mean()))
+    assert outcome.metrics["global/mean_label"] == pytest.approx(float(digits().whole_test.labels.float().mean()))
     assert module._trainer is None and "log" not in vars(module)
 
 
