@@ -23,7 +23,7 @@ SECTIONS = {
 def api_page() -> str:
     by_section: dict[str, list[str]] = {title: [] for title in SECTIONS}
     aliases, constants = [], []
-    for name in fl_lightning.__all__:
+    for name in vars(fl_lightning)["__all__"]:
         value = getattr(fl_lightning, name)
         if not (inspect.isfunction(value) or inspect.isclass(value)) or not value.__module__.startswith("fl_lightning"):
             constants.append(f"`{name}`")

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fl_lightning import Samples, Setup, Stream, inputs_of
 from fl_lightning.callbacks.attacks.analytic.rows import constant_direction
 from fl_lightning.callbacks.attacks.knowledge import Response
-from fl_lightning.callbacks.attacks.layers import CopiedInputs, Layers
+from fl_lightning.callbacks.attacks.layers import CopiedInputs, Dense, Layers
 from fl_lightning.callbacks.attacks.model_copy import ModelCopy
 
 Kind = Literal["quantile", "cumulative", "plain"]
@@ -238,7 +238,8 @@ class TrapBuilder:
         named = self.setup.layout.named(weights)
         if self._following is not None:
             named[self._following].zero_()
-            for part in filter(None, (layer, self.norm)):
+            parts: list[Dense | Norm] = [layer] if self.norm is None else [layer, self.norm]
+            for part in parts:
                 named[part.weight].zero_()
                 if part.bias is not None:
                     # At zero, GELU and tanh give nothing either, and nothing decays. Noise would push ReLU off it.

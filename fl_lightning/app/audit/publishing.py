@@ -68,6 +68,9 @@ def _assessment(
     own = findings.own
     breaches = [(condition, condition.breach(own)) for condition in conditions]
     best = next((row for row in findings.rows if row["name"] == recommended and row is not own), None)
+    advice = None
+    if best is not None:
+        advice = f"The best alternative with a guarantee: {best['label']}, {best['cost'].rpartition('; ')[0]}."
     return Assessment(
         subject="This set-up",
         description=f"The config as it stands, with {words.listed(list(own['defences'])) or 'no defence'}.",
@@ -77,7 +80,7 @@ def _assessment(
         cells=own["cells"],
         held_out=held_out,
         failure=own["failure"],
-        advice=best and f"The best alternative with a guarantee: {best['label']}, {best['cost'].rpartition('; ')[0]}.",
+        advice=advice,
     )
 
 

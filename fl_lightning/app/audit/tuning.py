@@ -61,7 +61,7 @@ def tuned(
             follower = Study(leader.space, row.epsilon or 0, leader.best.point if leader.best else None)
             studies[row.name] = leader if row.epsilon == leader.epsilon else follower
         _run(tuner, [study for study in studies.values() if not study.attempts], trials)
-        spent = [run.ledger for run in workers.every_run()]
+        spent: list[Ledger] = [run.ledger for run in workers.every_run()]
     return [_with_best(row, studies[row.name]) if row.mechanism else row for row in rows], spent
 
 

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
+from lightning import LightningModule
 from torch import Tensor, nn
 
 from fl_lightning.app.config.imports import import_class, instantiate
@@ -105,8 +106,9 @@ class StoredModel:
         if isinstance(module, MODULES):
             # A module may do some of its preprocessing in these hooks, which expect labels too.
             labels = torch.zeros((len(batch), task.classes) if task.multilabel else len(batch), dtype=torch.long)
-            with StandInTrainer(training=False).driving(module):
-                inputs = inputs_of(transferred(module, (inputs, labels), device=like.device, dtype=like.dtype))
+            driven = cast(LightningModule, module)
+            with StandInTrainer(training=False).driving(driven):
+                inputs = inputs_of(transferred(driven, (inputs, labels), device=like.device, dtype=like.dtype))
         if isinstance(module, Classifier) and module.backbone is not None and module.backbone.frozen:
             inputs = torch.cat([module.backbone(part) for part in inputs.split(8)])
         precision = self._description["precision"]

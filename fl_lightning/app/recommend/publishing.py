@@ -55,8 +55,9 @@ def publish(found: Recommendation, config: Config, root: Path) -> None:
 
 def recipe_of(winner: Attempt) -> dict[str, Any]:
     """A config for `train`, with the keys that differ from the defaults."""
-    whole = Config.from_dict(winner.config).as_dict() | {"secure_noise": True}
-    callbacks, defaults = whole.pop("callbacks"), dict(leaves(Config.from_dict({}).as_dict()))
+    whole: dict[str, Any] = Config.from_dict(winner.config).as_dict() | {"secure_noise": True}
+    callbacks = whole.pop("callbacks")
+    defaults = dict(leaves(Config.from_dict({}).as_dict()))
     keys = {key: value for key, value in leaves(whole) if key not in defaults or value != defaults[key]}
     recipe = merged([nested(key, value) for key, value in keys.items()])
     return recipe | {"callbacks": {key: _without_defaults(key, section) for key, section in callbacks.items()}}

@@ -86,7 +86,7 @@ class Search:
     def _spend(self, studies: Sequence[Study], until: int) -> None:
         """Runs waves until the whole search has made so many trials."""
         while (left := min(until, self.trials) - len(self.attempts)) > 0:
-            if not self.tuner.wave([*studies, *studies * (WAVE - 1)][:left], self._has_time_for):
+            if not self.tuner.wave((list(studies) * WAVE)[:left], self._has_time_for):
                 return
 
     def _has_time_for(self, jobs: Sequence[Job]) -> bool:

@@ -70,7 +70,7 @@ class Space:
         tune = self._update_clipping if self.mechanism.clips_updates else self._gradient_clipping
         clip, more = tune(point, signal, keys)
         section = {**self.given, **self.mechanism.settings, "target_epsilon": float(epsilon), "clip": _rounded(clip)}
-        callbacks = {self.mechanism.key: section} | {key: {} for key in self.mechanism.companions}
+        callbacks = {self.mechanism.key: section, **{key: {} for key in self.mechanism.companions}}
         return merged([*(nested(key, value) for key, value in (keys | more).items()), {"callbacks": callbacks}])
 
     @property

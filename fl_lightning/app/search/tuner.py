@@ -164,8 +164,7 @@ class Tuner:
         for (study, trial, changes), run in zip(asked, runs, strict=True):
             study.tell(trial, changes, run, self.objective)
         for study in dict.fromkeys(study for study, *_ in asked):
-            found = (
-                f"the best scores {study.best.score:.3f}" if study.best else f"FAILED: {study.attempts[-1].run.failure}"
-            )
-            log.info("%s, epsilon %g: %d trials; %s", study.space.label, study.epsilon, len(study.attempts), found)
+            best, last = study.best, study.attempts[-1]
+            standing = f"the best scores {best.score:.3f}" if best else f"FAILED: {last.run.failure}"
+            log.info("%s, epsilon %g: %d trials; %s", study.space.label, study.epsilon, len(study.attempts), standing)
         return len(asked)

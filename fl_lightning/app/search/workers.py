@@ -65,7 +65,8 @@ class Workers:
         runs = {job.name: _stored(self._file(job)) for job in jobs if self.is_done(job)}
         watcher_of = {job.name: watcher for job, watcher in zip(jobs, watchers, strict=False)}
         waiting = list({job.name: job for job in jobs if job.name not in runs}.values())
-        free, busy = list(range(len(self.slots))), {}
+        free = list(range(len(self.slots)))
+        busy: dict[Any, tuple[Job, int]] = {}
         while waiting or busy:
             while waiting and free:
                 job, slot = waiting.pop(0), free.pop(0)

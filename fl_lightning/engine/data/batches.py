@@ -100,8 +100,9 @@ def placed(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:
 
     def place(leaf: Any) -> Any:
         if isinstance(leaf, Tensor | PackedSequence):
-            floating = (leaf if isinstance(leaf, Tensor) else leaf.data).is_floating_point()
-            return leaf.to(device=device, dtype=dtype if floating else None)
+            values = leaf if isinstance(leaf, Tensor) else leaf.data
+            move: Callable[..., Any] = leaf.to
+            return move(device, dtype if values.is_floating_point() else values.dtype)
         return leaf.to(device) or leaf if callable(getattr(leaf, "to", None)) else leaf
 
     return map_leaves(batch, place, is_leaf=lambda node: isinstance(node, PackedSequence))
