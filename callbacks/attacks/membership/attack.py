@@ -1,7 +1,7 @@
 """The membership attack's callback: it gathers scores, rates them, and gives the verdicts."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -128,7 +128,12 @@ class MembershipInference(FederatedCallback):
         if scores := self._attacker.conclude(at_server, self._evidence):
             name, blind = "update" if self._observer.sees_updates else "sum", at_server.scores(references[0])
             # A released checkpoint does not say who took part.
-            views.append(_view(name, at_server, scores, blind, self._evidence.examples or [self.client]))
+            took_part = self._evidence.examples or [self.client]
+            view = _view(name, at_server, scores, blind, took_part)
+            stream = self._setup.streams.shared(f"{self.key} on noise")
+            if (on_noise := self._attacker.on_noise(at_server, self._evidence, stream)) is not None:
+                view = replace(view, on_noise=at_server.split(on_noise, took_part))
+            views.append(view)
         log_views(scoring, self._setup.ledger, self.key, [view for view in views if len(view.blind[0]) >= FEWEST])
 
     def findings(self, metrics: Mapping[str, Any]) -> Iterable[Finding]:

@@ -23,12 +23,14 @@ class View:
         scores: By name.
         blind: The confidence of a model that saw neither. It tells them apart only if they come from unlike sources.
         patients: Whether each score is a patient's.
+        on_noise: The scores that an update of pure noise gives. They tell them apart if the members are augmented.
     """
 
     name: str
     scores: Mapping[str, tuple[Tensor, Tensor]]
     blind: tuple[Tensor, Tensor]
     patients: bool
+    on_noise: tuple[Tensor, Tensor] | None = None
 
 
 def log_views(scoring: Scoring, ledger: Ledger, attack: str, views: Sequence[View]) -> None:
@@ -41,10 +43,7 @@ def log_views(scoring: Scoring, ledger: Ledger, attack: str, views: Sequence[Vie
     }
     for view in views:
         by_score = {name: rate_attack(*pair, level=1 - 0.05 / tries) for name, pair in view.scores.items()}
-        chance = chance_auc(len(view.blind[0]), len(view.blind[1]), SIGNIFICANCE / tries)
-        blind = rate_attack(*view.blind)["auc"]
-        unlike = abs(blind - 0.5) > chance - 0.5
-        floor = max(chance, blind, 1 - blind)
+        floor, unlike = _floor(view, SIGNIFICANCE / tries)
         rated.append(
             _worst([rates | {"auc_floor": floor, "leaks": _leaks(rates, floor)} for rates in by_score.values()])
         )
@@ -62,6 +61,16 @@ def log_views(scoring: Scoring, ledger: Ledger, attack: str, views: Sequence[Vie
         scoring.log("unit", "patient" if any(view.patients for view in views) else "record")
         for name, value in _headline(_worst(rated)).items():
             scoring.log(name, value)
+
+
+def _floor(view: View, risk: float) -> tuple[float, bool]:
+    """The AUC that needs no information, and whether members and non-members differ in more than their membership."""
+    chance = chance_auc(len(view.blind[0]), len(view.blind[1]), risk)
+    blind = rate_attack(*view.blind)["auc"]
+    # The score on noise does not lift the floor: a real leak of augmented members would then pass for none.
+    augmented = view.on_noise is not None and rate_attack(*view.on_noise)["auc"] > chance
+    floor = max(chance, blind, 1 - blind)
+    return floor, augmented or floor > chance
 
 
 def _leaks(rates: Mapping[str, float], floor: float) -> int:

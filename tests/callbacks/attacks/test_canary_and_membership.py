@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -104,3 +105,20 @@ def test_under_dp_the_attack_stays_within_what_epsilon_allows():
 def test_a_sites_mix_of_classes_does_not_pass_for_membership():
     metrics = fit(c.MembershipInference(gradient_rounds=0), data=digits(5, partition="shards"), rounds=1)[1].metrics
     assert metrics["membership/update/confidence/auc"] < 0.62
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("private", [False, True])
+def test_augmented_members_neither_hide_a_leak_nor_refute_an_epsilon(private, seed):
+    torch.manual_seed(seed)
+    clean = digits(1, samples_per_client=200)
+    inputs, labels = clean.clients[0].whole()
+    data = replace(clean, clients=[ArraySamples.of(inputs + 0.2 * torch.randn_like(inputs), labels)])
+    defences = [c.DPSGD(target_epsilon=0.2)] * private
+    options = {"module": classifier("mlp"), "data": data, "rounds": 1, "steps": 4, "batch_size": 50, "seed": seed}
+    outcome = fit(*defences, c.MembershipInference(), **options)[1]
+    if private:
+        assert "membership/update/refutation" not in outcome.metrics
+        assert [statement.epsilon for statement in outcome.privacy] == [pytest.approx(0.2, rel=0.02)]
+    else:
+        assert outcome.metrics["membership/update/leaks"] == 1
