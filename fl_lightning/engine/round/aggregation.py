@@ -68,16 +68,22 @@ class Aggregator:
         self._running((message.layout, "hidden")).add_(exact.sub_(message.vector()))
 
     def _mixed_cohort(self) -> list[Arrival]:
-        parts = self.processes.gather(on_cpu(self.held) if self.processes.count > 1 else self.held)
-        by_client, device = {arrival.client: arrival for part in parts for arrival in part}, self.setup.device
-        arrivals = [by_client[client] for client in self.server.cohort]
-        messages = [arrival.message.to(device) for arrival in arrivals]
+        arrivals = self._gathered_cohort()
+        messages = [arrival.message for arrival in arrivals]
         for callback in self.callbacks.having("on_mix"):
             callback.on_mix(messages, self.server)
-        return [
-            Arrival(client, message, None if broadcast is None else broadcast.to(device))
-            for (client, _, broadcast), message in zip(arrivals, messages, strict=True)
-        ]
+        return [arrival._replace(message=message) for arrival, message in zip(arrivals, messages, strict=True)]
+
+    def _gathered_cohort(self) -> list[Arrival]:
+        """Every process's arrivals on this device. No other reference stays, so what a shuffler replaces is freed."""
+        held, self.held, device = self.held, [], self.setup.device
+        parts = self.processes.gather(on_cpu(held) if self.processes.count > 1 else held)
+        by_client = {
+            client: Arrival(client, message.to(device), None if broadcast is None else broadcast.to(device))
+            for part in parts
+            for client, message, broadcast in part
+        }
+        return [by_client[client] for client in self.server.cohort]
 
     def _accumulate(self, arrival: Arrival) -> None:
         client, message, broadcast = arrival

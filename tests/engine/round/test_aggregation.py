@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 
@@ -28,3 +30,18 @@ def test_a_shuffler_holds_single_precision_and_deals_in_blocks_without_changing_
     assert not torch.equal(sent, dealt)
     if granularity == "model":
         assert all(any(torch.equal(row, own) for own in sent) for row in dealt)
+
+
+@pytest.mark.parametrize("protocol", ["flip", "flop"])
+def test_what_a_shuffler_replaces_is_freed_so_that_the_cohort_is_held_once(protocol):
+    alive = []
+
+    class Watching(c.Shuffle):
+        def on_mix(self, messages, server):
+            arrived = [weakref.ref(message.values) for message in messages]
+            super().on_mix(messages, server)
+            alive.extend(values() is not None for values in arrived)
+
+    fit(Watching(), module=classifier(norm="batch"), protocol=protocol, rounds=1)
+    # The loop over the clients still names the last message.
+    assert alive[:-1] == [False] * 4
