@@ -16,6 +16,8 @@ MARGIN = 4
 CHANNELS = 1 + 2 * ANGLES + ANGLES**2
 DEFAULT_SIZE = 32
 DEFAULT_GRID = 4
+IMAGES_IN_CACHE = 8
+"""So many images' filter responses fit in a CPU's cache, where they take half the time."""
 
 
 class Scattering(Backbone):
@@ -53,7 +55,8 @@ class Scattering(Backbone):
     def forward(self, images: Tensor) -> Tensor:
         with torch.autocast(images.device.type, enabled=False):
             images = F.interpolate(images.to(self.fine), (self.size, self.size), mode="bilinear", antialias=True)
-            coefficients = self.coefficients(images)
+            parts = images.split(IMAGES_IN_CACHE) if images.device.type == "cpu" else [images]
+            coefficients = torch.cat([self.coefficients(part) for part in parts])
             normalized = F.group_norm(coefficients, coefficients.shape[1] // 3)
             return F.normalize(F.adaptive_avg_pool2d(normalized, self.grid).flatten(1), dim=1)
 
