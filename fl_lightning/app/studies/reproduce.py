@@ -37,6 +37,8 @@ def reproduce(paper: str, overrides: Sequence[str], *, seeds: int | None, only: 
             name: [result for trial in own if (result := ran.get(trial.name) or finished_result(trial, root))]
             for name, own in trials.items()
         }
+        for table in PAPERS[paper]:
+            _write_papers_figures(root, table, results)
         text = "\n\n".join(_write_table(root, paper, table, results) for table in PAPERS[paper])
         write_file(root / "results.md", f"{text}\n".encode())
     print(f"{text}\n\nResults are in {root}")
@@ -91,6 +93,18 @@ def _write_table(root: Path, paper: str, table: Table, results: Mapping[str, lis
     shown = len(header) - (not table.published)
     parts = [f"## {table.title}", markdown(header[:shown], [line[:shown] for line in lines])]
     return "\n\n".join(parts + (["Not run:", "\n".join(missing)] if missing else []))
+
+
+def _write_papers_figures(root: Path, table: Table, results: Mapping[str, list[Result]]) -> None:
+    from fl_lightning.app.reports import panels
+
+    def curve(row: str, metric: str) -> panels.Curve:
+        return panels.curve_of([result.folder.read_history() for result in results[row] if not result.failure], metric)
+
+    for name, figure in table.figures.items():
+        curves = {title: {label: curve(*line) for label, line in panel.items()} for title, panel in figure.items()}
+        if png := panels.draw(curves):
+            write_file(root / f"{name}.png", png)
 
 
 def _cell(column: Column, summaries: Sequence[Mapping[str, Any]]) -> str:

@@ -1,0 +1,60 @@
+"""The tables of Ben Ouhiba, Kodia and Ben Azzouna."""
+
+from collections.abc import Iterator
+
+from fl_lightning.app.studies.papers.tables import ACCURACY, EPSILON, RDP, Row, Table, number
+
+
+def tables() -> Iterator[Table]:
+    medical, cifar = "papers/rdp_fl/medical_mnist", "papers/rdp_fl/cifar10"
+    constant = Row("medical_constant_5", "Medical MNIST, client-level", medical, published="90 to 96")
+    at_3 = ["callbacks.adaptive_rdp.target_epsilon=3"]
+    strict = ["callbacks.adaptive_rdp={target_epsilon: 1, clip: 1}", "client.epochs=10", "client.lr=3"]
+    recipes = [
+        constant,
+        Row("medical_constant_3", "Medical MNIST, client-level", medical, at_3, "94"),
+        Row("cifar10", "CIFAR-10, client-level, pretrained backbone", cifar, published="75 to 89, from scratch"),
+        Row("cifar10_epsilon_3", "CIFAR-10, client-level, pretrained backbone", cifar, at_3, "65, from scratch"),
+        Row("cifar10_epsilon_1", "CIFAR-10, client-level, pretrained backbone", cifar, strict),
+        Row("cifar10_scratch", "CIFAR-10, client-level, from scratch", f"{cifar}_scratch", published="75 to 89"),
+        Row("mnist_dp_sgd", "MNIST, record-level, DP-SGD", "mnist_dp_sgd", [RDP]),
+    ]
+    yield Table("recipes", "Accuracy at a true epsilon", recipes, [EPSILON, ACCURACY], "Paper, %")
+
+    def variant(name: str, label: str, *overrides: str) -> Row:
+        return Row(f"medical_{name}", label, medical, ["callbacks.adaptive_rdp=null", *overrides])
+
+    rows = []
+    for epsilon in (1, 5):
+        fixed = Row(
+            f"medical_constant_{epsilon}",
+            "Constant noise",
+            medical,
+            [f"callbacks.adaptive_rdp.target_epsilon={epsilon}"],
+        )
+        rows += [
+            fixed,
+            variant(
+                f"adaptive_{epsilon}",
+                "Adaptive noise, certified",
+                f"callbacks.adaptive_rdp={{target_epsilon: {epsilon}, clip: 0.5}}",
+            ),
+        ]
+    for name, label, schedule in (
+        ("fixed", "gamma 0, decay 1", "gamma: 0, decay: 1"),
+        ("adaptive", "gamma 1, decay 0.9", "gamma: 1, decay: 0.9"),
+    ):
+        rows.append(
+            variant(
+                f"paper_{name}", f"Paper mode, {label}", f"callbacks.adaptive_rdp={{mode: paper, clip: 1, {schedule}}}"
+            )
+        )
+    rows += [
+        variant(f"srr_{e}", f"SRR-FL, {e} a weight", f"callbacks.staircase.epsilon_per_weight={e}") for e in (1, 5)
+    ]
+    score = number("Paper's score", "adaptive_rdp/paper_score")
+    yield Table("mechanisms", "Mechanisms on Medical MNIST, with the small CNN", rows, [EPSILON, score, ACCURACY])
+
+    published = {"medical_mnist_paper": "90", "medical_mnist_srr": "88", "cifar10_paper": "89", "cifar10_srr": "87"}
+    rows = [Row(f"vgg_{name}", name, f"papers/rdp_fl/{name}", published=value) for name, value in published.items()]
+    yield Table("as_published", "As published, with the VGG", rows, [EPSILON, score, ACCURACY], "Paper, %")
