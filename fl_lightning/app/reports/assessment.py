@@ -176,7 +176,7 @@ class Assessment:
         who, statement, got = WHO_THEY_ARE[adversary], self._covering(adversary), self._leaked_to(adversary)
         proof = f"Proven: {evidence.bound_of(statement)}." if statement else "Nothing is proven."
         if got:
-            within = ", within that limit" if statement else ""
+            within = ", which did not disprove it" if statement else ""
             return Protection(who, "leaks", f"{proof} An attack got {words.listed(got)}{within}.")
         return Protection(who, "proven" if statement else "not proven", proof)
 

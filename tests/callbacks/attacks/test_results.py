@@ -31,3 +31,20 @@ def test_a_diverged_setting_fails_the_attack_unless_another_leaks():
     metrics = {"worst/recovered": 0, "worst/reidentified": 0.02, "reidentified_floor": 0.02, "diverged": 1}
     verdicts = [next(c.ImprintAttack().attack_results(metrics | {"worst/leaks": leaks})).verdict for leaks in (0, 1)]
     assert verdicts == [Verdict.FAILED, Verdict.LEAKS]
+
+
+def test_a_leak_of_two_examples_in_hundreds_does_not_read_as_zero():
+    metrics = {"worst/leaks": 1, "worst/recovered": 2 / 640, "worst/reidentified": 0.04, "reidentified_floor": 0.06}
+    assert next(c.ImprintAttack().attack_results(metrics)).detail.startswith("0.3% of images rebuilt")
+    features = metrics | {"worst/recovered": 0, "subject": "features", "features_recovered": 2 / 640}
+    assert "features of 0.3% copied exactly" in next(c.ImprintAttack().attack_results(features)).detail
+
+
+@pytest.mark.parametrize(("own", "non_members"), [(0, "test set"), (0.3, "own")])
+def test_a_weak_membership_leak_says_when_the_test_sets_source_may_explain_it(own, non_members):
+    attack = c.MembershipInference(examples=20, gradient_rounds=0)
+    data = digits(2, samples_per_client=60, client_test_fraction=own)
+    assert fit(attack, data=data, rounds=1)[1].metrics["membership/non_members"] == non_members
+    metrics = {"global/leaks": 1, "global/auc": 0.6, "global/auc_low": 0.56, "global/auc_high": 0.64}
+    _, result = attack.attack_results(metrics | {"non_members": non_members})
+    assert result.verdict == Verdict.LEAKS and ("another source" in result.detail) == (not own)
