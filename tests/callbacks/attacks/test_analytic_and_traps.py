@@ -208,3 +208,14 @@ def test_the_attacks_run_under_a_stock_trainer_and_log_pictures():
     found = verdicts(bridge.outcome)
     assert {found[name] for name in ("analytic_inversion", "trap_weights", "membership_update")} == {Verdict.LEAKS}
     assert {"analytic_inversion/client_0", "trap_weights/client_0", "membership/update_roc"} <= set(bridge.pictures)
+
+
+def test_a_trap_that_makes_training_diverge_is_sent_again_at_a_smaller_scale():
+    class Fragile(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * (torch.nan if self.weight.abs().max() > 20 else 1)
+
+    torch.manual_seed(0)
+    module = Network(nn.Flatten(), nn.Linear(64, 200), nn.ReLU(), Fragile(200, 10))
+    metrics, _ = attacked(c.TrapWeights(), module=module, data=digits(2, samples_per_client=8), batch_size=8)
+    assert metrics["diverged"] == 0 and metrics["quantile/recovered"] >= 0.5
