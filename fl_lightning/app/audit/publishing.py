@@ -20,6 +20,7 @@ from fl_lightning.app.run.folder import json_bytes
 from fl_lightning.app.search.held_out import held_out_sets
 from fl_lightning.app.search.mechanisms import MECHANISMS
 from fl_lightning.app.search.spending import Ledger, ledgers_in, totals
+from fl_lightning.engine.api.results import Verdict
 from fl_lightning.files import write_file
 
 FORMAT_VERSION = 1
@@ -71,6 +72,8 @@ def _assessment(
     advice = None
     if best is not None:
         advice = f"The best alternative with a guarantee: {best['label']}, {best['cost'].rpartition('; ')[0]}."
+        if got := [cell["leaked"] for cell in best["cells"].values() if cell["verdict"] == Verdict.LEAKS]:
+            advice += f" Attacks on that still got {words.secrets(got)}."
     return Assessment(
         subject="This set-up",
         description=f"The config as it stands, with {words.listed(list(own['defences'])) or 'no defence'}.",

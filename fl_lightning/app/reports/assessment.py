@@ -94,8 +94,9 @@ class Assessment:
             )
         else:
             sentences.append(f"{it} has proven privacy against the server and anyone else.")
-        if got := dict.fromkeys(secret for adversary in WHO_THEY_ARE for secret in self._leaked_to(adversary)):
-            sentences.append(f"Attacks on it got {words.listed(list(got))}.")
+        if got := [secret for adversary in WHO_THEY_ARE for secret in self._leaked_to(adversary)]:
+            attacks = "Attacks on it" if exposed else "A proof limits leaks and does not end them: attacks"
+            sentences.append(f"{attacks} got {words.secrets(got)}.")
         if "global" in self.held_out and not self.held_out["global"].beats_constant(self.summary):
             sentences.append("Its model is no better than a constant answer.")
         return " ".join(sentences)
@@ -124,7 +125,7 @@ class Assessment:
             f"Suppose that an attacker whom the proof covers knows everything else, and tries to tell whether a {unit}"
             f" was used in training. If it wrongly names 10 of every 1,000 that were not, it can rightly name at most"
             f" {found} of every 1,000 that were; guessing names 10."
-        )
+        ) + " A person with several records is at more risk." * (unit == "record")
 
     @property
     def conditions(self) -> list[str]:
@@ -177,7 +178,9 @@ class Assessment:
         proof = f"Proven: {evidence.bound_of(statement)}." if statement else "Nothing is proven."
         if got:
             within = ", which did not disprove it" if statement else ""
-            return Protection(who, "leaks", f"{proof} An attack got {words.listed(got)}{within}.")
+            return Protection(who, "leaks", f"{proof} An attack got {words.secrets(got)}{within}.")
+        if any(cell["adversary"] == adversary and cell.get("model_copied") for cell in self.cells.values()):
+            proof += " They can copy the model."
         return Protection(who, "proven" if statement else "not proven", proof)
 
 
@@ -188,9 +191,10 @@ def _conditions(statement: Mapping[str, Any]) -> Iterator[str]:
             f"Patients have up to {statement['patient_records']} records. For the most exposed of them epsilon is"
             f" {statement['patient_epsilon']:.3g}, and the risk is higher than stated here."
         )
-    elif statement["unit"] == "record":
-        yield "A person with several records is less protected."
     if statement.get("honest_clients") is not None:
         yield f"In each round, {statement['honest_clients']} or more sites add their share of noise, in secret."
-    yield "The model is trained once, with secure_noise: true. Each further training on the same data adds to epsilon."
+    yield (
+        "Release no model from these trials: train once more, with noise that nobody can predict (secure_noise: true)."
+        " Each further training on the same data adds to epsilon."
+    )
     yield "Only the model is released. The sites' sizes, and the validation and test examples, are not protected."

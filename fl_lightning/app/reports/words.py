@@ -15,6 +15,12 @@ MEANINGS = {
     "balanced_accuracy": "Balanced accuracy counts each class equally, however rare it is.",
     "loss": "A lower loss is better.",
 }
+PLAIN_SECRETS = {"membership": "signs of whose data was used", "inputs": "training examples"}
+
+
+def secrets(leaked: Sequence[str]) -> str:
+    """What attacks got, for a reader who does not know the field's terms."""
+    return listed([PLAIN_SECRETS.get(secret, secret) for secret in dict.fromkeys(leaked)])
 
 
 def listed(words: Sequence[str]) -> str:

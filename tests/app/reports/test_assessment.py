@@ -1,6 +1,7 @@
 import pytest
 from scipy.stats import binomtest
 
+from fl_lightning import Adversary
 from fl_lightning.app.reports.assessment import Assessment, Check
 from fl_lightning.app.reports.quality import HeldOut
 from fl_lightning.privacy.statement import Statement
@@ -52,3 +53,14 @@ def test_accuracy_gets_wilsons_interval():
     low, high = binomtest(160, 200).proportion_ci(method="wilson")
     expected = {"value": "80.0%", "interval": f"{low:.1%} to {high:.1%}", "baseline": "90.0%"}
     assert assess().costs[0]["scores"] == [expected]
+
+
+def test_a_leak_under_a_proof_and_a_copied_model_are_said_in_plain_words():
+    cells = {
+        "membership": {"adversary": Adversary.MODEL_USER, "leaked": "membership", "verdict": "leaks"},
+        "tap": {"adversary": Adversary.EAVESDROPPER, "leaked": "the model", "verdict": "proven", "model_copied": True},
+    }
+    found = assess("server", cells=cells)
+    assert found.headline.endswith("does not end them: attacks got signs of whose data was used.")
+    assert ["copy the model" in protection.text for protection in found.protections] == [False, True, False, False]
+    assert any(condition.startswith("Release no model from these trials") for condition in found.conditions)
