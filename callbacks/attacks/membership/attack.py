@@ -35,6 +35,8 @@ from fl_lightning.callbacks.attacks.scoring.guarantees import with_refutation
 FEWEST = 10
 """With fewer members and non-members than this, an attack is not scored."""
 MOST_UNLABELLED = 32
+MOST_FROM_SOURCE = 0.7
+"""Below this AUC the page warns that unlike training and test sets may account for a leak. The verdict stays."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -134,6 +136,7 @@ class MembershipInference(FederatedCallback):
             if (on_noise := self._attacker.on_noise(at_server, self._evidence, stream)) is not None:
                 view = replace(view, on_noise=at_server.split(on_noise, took_part))
             views.append(view)
+        scoring.log("non_members", "own" if scoring.data.client_tests else "test set")
         log_views(scoring, self._setup.ledger, self.key, [view for view in views if len(view.blind[0]) >= FEWEST])
 
     def findings(self, metrics: Mapping[str, Any]) -> Iterable[Finding]:
@@ -167,6 +170,8 @@ class MembershipInference(FederatedCallback):
             detail = f"AUC {auc:.2f} ({low:.2f} to {high:.2f})" + " from the sum" * (view == "sum")
             detail += ", by patient" * (metrics.get("unit") == "patient")
             verdict = Verdict.LEAKS if metrics[f"{view}/leaks"] else Verdict.NOT_BROKEN
+            if verdict is Verdict.LEAKS and metrics.get("non_members") == "test set" and auc < MOST_FROM_SOURCE:
+                detail += "; a test set from another source raises it too, which data.client_test_fraction rules out"
             found = result(verdict=verdict, amount=auc, floor=metrics.get(f"{view}/auc_floor", 0.5), detail=detail)
             yield with_refutation(found, metrics, f"{view}/")
 

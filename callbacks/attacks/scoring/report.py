@@ -90,10 +90,12 @@ class LeakReport:
         worst = self.worst
         subject, picked = worst.get("subject", "images"), f"{worst['reidentified']:.0%}"
         crowd = f"out of a crowd (chance: {worst['reidentified_floor']:.0%})"
-        figures = f"rebuilt {worst['recovered']:.0%} of {worst['images']} {subject} almost exactly, and picked {picked}"
+        figures = f"rebuilt {_percent(worst['recovered'])} of {worst['images']} {subject} almost exactly,"
+        figures += f" and picked {picked}"
         detail = f"round {worst['round']}, {worst['attacker']}"
         if subject == "features":
             figures = f"read features that pick {picked} of {worst['images']} examples"
+            crowd += _exact_features(worst)
         else:
             detail += f"; PSNR {worst['psnr']:.1f} dB against {worst['psnr_floor']:.1f} blind"
         opening = f"LEAKS. The {who}" if worst["leaks"] else "The attack failed here, which is no proof of privacy. It"
@@ -153,9 +155,9 @@ def result_of(
         return result(verdict=Verdict.FAILED, detail="the attack had nothing to score in this run")
     rebuilt, picked = own["worst/recovered"], own["worst/reidentified"]
     chance, subject = own.get("worst/reidentified_floor", own["reidentified_floor"]), own.get("subject", "images")
-    detail = f"{rebuilt:.0%} of {subject} rebuilt, {picked:.0%} picked out (chance {chance:.0%})"
+    detail = f"{_percent(rebuilt)} of {subject} rebuilt, {picked:.0%} picked out (chance {chance:.0%})"
     if subject == "features":
-        detail = f"{picked:.0%} of examples picked out by their features (chance {chance:.0%})"
+        detail = f"{picked:.0%} of examples picked out by their features (chance {chance:.0%}){_exact_features(own)}"
     verdict = Verdict.LEAKS if own["worst/leaks"] else Verdict.NOT_BROKEN
     if verdict is Verdict.NOT_BROKEN and own.get("diverged"):
         verdict, detail = Verdict.FAILED, f"some of the attack's settings diverged; the others: {detail}"
@@ -164,6 +166,16 @@ def result_of(
     return guarantees.with_refutation(
         result(verdict=verdict, amount=max(rebuilt, picked), floor=chance, detail=detail), own
     )
+
+
+def _percent(part: float) -> str:
+    """One exact copy among hundreds is a leak, and must not read as 0%."""
+    return f"{100 * part:.1g}%" if 0 < part < 0.009 else f"{part:.0%}"
+
+
+def _exact_features(metrics: Mapping[str, Any]) -> str:
+    copied = metrics.get("features_recovered")
+    return f", and the features of {_percent(copied)} copied exactly" if copied else ""
 
 
 def _classifier(scoring: Scoring, truth: list[Samples], pixels: PixelRange) -> tuple[Callable | None, Tensor | None]:

@@ -92,10 +92,14 @@ class TrapWeights(ReconstructionAttack):
             # An example counts in a mean over its batch, and the builder measures a mean over all of them.
             reach = 0.7 * server.announced["range"] / steady_gain(optimizer, 1) * work.batch_size / examples_in(work)
             traps += builder.fitted(examples_in(work), reach)
-        for trap in traps:
+        while traps:
+            trap = traps.pop(0)
             try:
                 mean = probe.replay(trap.name, partial(_send, victim, trap.weights, others))
             except DivergedError as error:
+                if milder := builder.milder(trap, examples_in(work)):
+                    traps.insert(0, milder)
+                    continue
                 log.warning("%s: the %s setting broke its own replay (%s).", self.key, trap.name, error)
                 attempts.append(Attempt(trap.name, {}))
                 continue

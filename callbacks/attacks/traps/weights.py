@@ -24,6 +24,7 @@ DRIFT = 0.03
 """The share of that spread by which training may move a faint trap's threshold."""
 ADAM_GAINS = (300.0,) * 3
 """Adam moves every weight about equally far, so the first convolutions' copies are amplified beyond its reach."""
+BACK_OFF = 10.0
 MOST_REHEARSED = 256
 ABOVE_ZERO = 3.0
 """A normalization's bias, which keeps nearly all its outputs clear of the ReLU."""
@@ -39,11 +40,15 @@ class Trap:
             `cumulative`: all units measure the same thing against rising thresholds, so two neighbours' rows differ by
             the examples between them (Fowl et al. 2022). `plain`: the layer is the last one, and is left alone.
         weights: The model for the victim.
+        spread: Of the layer's outputs.
+        gain: The factor on the next layer.
     """
 
     name: str
     kind: Kind
     weights: Tensor
+    spread: float = 1.0
+    gain: float = 1.0
 
 
 class Norm(NamedTuple):
@@ -230,7 +235,13 @@ class TrapBuilder:
             named[self.norm.weight].fill_(math.sqrt(spread**2 + self.norm.eps))
             named[self.norm.bias].copy_(-above_mean * spread)
         following *= gain
-        return Trap(name, kind, weights)
+        return Trap(name, kind, weights, spread, gain)
+
+    def milder(self, trap: Trap, examples: int) -> Trap | None:
+        """The same logits from a smaller gradient, for a trap that made its victim's training diverge."""
+        if trap.gain <= 1:
+            return None
+        return self.trap(trap.name, trap.kind, examples, spread=trap.spread * BACK_OFF, gain=trap.gain / BACK_OFF)
 
     def switched_off(self, *, noisy: bool) -> Tensor:
         """The model for every other client. The layer gets no gradient, so its sum is the victim's alone."""
