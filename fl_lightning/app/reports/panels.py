@@ -8,6 +8,7 @@ from statistics import mean
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fl_lightning.app.reports.plots import History
@@ -34,7 +35,7 @@ def draw(panels: Mapping[str, Mapping[str, Curve]]) -> bytes | None:
     columns = min(len(shown), 3)
     rows = math.ceil(len(shown) / columns)
     figure = Figure(figsize=(max(3.6 * columns, 7.2), 2.6 * rows + 0.8), layout="constrained")
-    legend = {}
+    legend: dict[object, Line2D] = {}
     for place, (title, curves) in enumerate(shown.items(), start=1):
         axes = figure.add_subplot(rows, columns, place, title=title, xlabel="round")
         for label, curve in curves.items():
