@@ -73,7 +73,7 @@ def test_every_shipped_config_runs_a_round(name, cli):
     ]
     reduced += ["federation.rounds=1", "federation.clients=2", "federation.clients_per_round=null"]
     if "/" in config["model"]["name"]:
-        reduced.append("model.name=mlp")
+        reduced.append("model.name=scattering" if "project" in config["model"] else "model.name=mlp")
     if config["model"]["name"] == "resnet18":
         reduced.append("callbacks.eavesdropper.strategies=[raw]")
     status, output = cli("train", "--config", name, *reduced, "output_dir=run")
