@@ -78,7 +78,9 @@ def check_all(devices):
 
 
 if __name__ == "__main__":
-    print("EPSILON", check_all(devices=2))
+    epsilon = check_all(devices=2)
+    # Each process has its own file: on a shared terminal their words would interleave.
+    Path(f"epsilon-{torch.distributed.get_rank()}.txt").write_text(str(epsilon))
     own_split = Subset(TRAIN, range(torch.distributed.get_rank(), 200))
     with pytest.raises(UserError, match="split the training data differently"):
         train(c.DPSGD(noise_multiplier=1), loader=DataLoader(own_split, 16), devices=2)

@@ -33,7 +33,7 @@ REFUSED = [
 ]
 
 
-@pytest.mark.parametrize("pair", itertools.combinations(DEFENCES, 2), ids="+".join)
+@pytest.mark.parametrize("pair", list(itertools.combinations(DEFENCES, 2)), ids="+".join)
 def test_every_pair_composes_on_zero_updates_or_is_refused_with_the_reason(pair):
     def run():
         options = {"module": classifier(lr=0), "data": digits(2, samples_per_client=2, test_samples=2)}

@@ -27,8 +27,9 @@ def test_the_callbacks_work_under_a_trainer():
 
 
 def test_the_same_holds_with_two_ddp_processes():
-    output = python(SCRIPTS / "trainer_cases.py").stdout
-    assert float(output.partition("EPSILON")[2].split()[0]) == pytest.approx(POISSON_EPSILON)
+    python(SCRIPTS / "trainer_cases.py")
+    stated = [float(Path(f"epsilon-{rank}.txt").read_text()) for rank in (0, 1)]
+    assert stated == pytest.approx([POISSON_EPSILON] * 2)
 
 
 def test_the_checkpoint_names_no_class_of_ours_and_is_taken_after_the_round():
