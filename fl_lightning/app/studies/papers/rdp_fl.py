@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fl_lightning.app.studies.papers.tables import ACCURACY, EPSILON, RDP, Row, Table, number
+from fl_lightning.app.studies.papers.tables import ACCURACY, EPSILON, RDP, Column, Row, Table, number
 
 
 def tables() -> Iterator[Table]:
@@ -55,6 +55,23 @@ def tables() -> Iterator[Table]:
     score = number("Paper's score", "adaptive_rdp/paper_score")
     yield Table("mechanisms", "Mechanisms on Medical MNIST, with the small CNN", rows, [EPSILON, score, ACCURACY])
 
-    published = {"medical_mnist_paper": "90", "medical_mnist_srr": "88", "cifar10_paper": "89", "cifar10_srr": "87"}
-    rows = [Row(f"vgg_{name}", name, f"papers/rdp_fl/{name}", published=value) for name, value in published.items()]
-    yield Table("as_published", "As published, with the VGG", rows, [EPSILON, score, ACCURACY], "Paper, %")
+    yield _as_published(score)
+
+
+def _as_published(score: Column) -> Table:
+    """The paper's Figures 3 and 4."""
+    settings = {
+        "medical_mnist_paper": ("Medical MNIST, RDP-FL", "90"),
+        "medical_mnist_srr": ("Medical MNIST, SRR-FL", "88"),
+        "cifar10_paper": ("CIFAR-10, RDP-FL", "89"),
+        "cifar10_srr": ("CIFAR-10, SRR-FL", "87"),
+    }
+    rows = [
+        Row(f"vgg_{name}", label, f"papers/rdp_fl/{name}", published=paper) for name, (label, paper) in settings.items()
+    ]
+    figure3 = {
+        title: {"RDP-FL": (f"vgg_{data}_paper", "global/accuracy"), "SRR-FL": (f"vgg_{data}_srr", "global/accuracy")}
+        for title, data in (("(a) Medical MNIST", "medical_mnist"), ("(b) CIFAR-10", "cifar10"))
+    }
+    columns = [EPSILON, score, ACCURACY]
+    return Table("as_published", "As published, with the VGG", rows, columns, "Paper, %", figures={"figure3": figure3})
