@@ -29,6 +29,8 @@ def predict(run: str, inputs: Sequence[str], output: str | None) -> None:
     write_file(target, csv_bytes([*HEADER, *columns], ([name, chosen, *row] for name, chosen, row in rows)))
     for statement in model.privacy:
         log.info("Privacy of the model: %s", statement["sentence"])
+    if model.threshold is not None:
+        log.info("The positive class is predicted from a probability of %.3g, the run's threshold.", model.threshold)
     counts = ", ".join(f"{count} {name or 'none'}" for name, count in Counter(found.predictions).most_common(10))
     print(f"{len(found.inputs)} predictions are in {target}: {counts}")
 

@@ -51,7 +51,8 @@ def test_the_hospital_guide(cli):
                 b'"%s"' % patient in path.read_bytes() or b" %s" % patient in path.read_bytes() for patient in ids
             )
 
-    assert cli("predict", "run", "hospitals", "--output", "all.csv")[0] == 0
+    status, output = cli("predict", "run", "hospitals", "--output", "all.csv")
+    assert status == 0 and f"from a probability of {found['global/threshold']:.3g}" in output
     tested = [row for row in rows(".", "all.csv") if "test_" in row["input"]]
     for prefix, predicted in (("global", tested), ("site/radiology", [row for row in tested if "dcm" in row["input"]])):
         labels = [arrays["test_labels"][int(Path(row["input"]).stem.removeprefix("test_"))] for row in predicted]
