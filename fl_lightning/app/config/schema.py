@@ -23,7 +23,11 @@ class Pluggable(Settings):
 @dataclass(kw_only=True, eq=False)
 class RunSection(Settings):
     seed: int = setting(0, "Seeds the model, the partition and every random draw", at_least=0)
-    secure_noise: bool = setting(False, "Take DP noise and sampling from the operating system; runs do not repeat")
+    secure_noise: bool = setting(
+        True,
+        "Keep the defences' noise, draws, masks and keys secret; "
+        "false: an experiment that repeats, and is not for release",
+    )
     output_dir: str | None = setting(None, "A new folder for the results; null: runs/<config name>-<time>")
     record: str | None = setting(None, "A new folder to record every client's update in, for examine")
 
