@@ -3,8 +3,17 @@
 import difflib
 from collections.abc import Iterable
 
+from fl_lightning.text import brief
 
-class UserError(ValueError):
+
+class _BriefError(Exception):
+    """Its message may quote any name or cell, and is still fit to print."""
+
+    def __str__(self) -> str:
+        return brief(super().__str__())
+
+
+class UserError(_BriefError, ValueError):
     """A mistake in the settings, the data or the files. The CLI exits with status 2."""
 
 
@@ -20,7 +29,7 @@ class NotApplicableError(UserError):
     """A callback has no meaning for this data, model or company. An audit reports it as not applying."""
 
 
-class RunError(RuntimeError):
+class RunError(_BriefError, RuntimeError):
     """Training cannot go on. The last checkpoint stands, and the CLI exits with status 1."""
 
 

@@ -1,12 +1,17 @@
-"""Writes files so that a crash or a full disk leaves the old one whole."""
+"""Writes files so that a crash or a full disk leaves the old one whole, and bounds what reading one may take."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-from fl_lightning.errors import RunError
+from fl_lightning.errors import RunError, UserError
+
+MAX_DEPTH = 50
+"""How far the lists and mappings of a YAML or JSON file may nest."""
+TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 
 
 @contextmanager
@@ -30,3 +35,27 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 def write_file(path: Path, content: bytes) -> None:
     with replacing(path) as file:
         file.write(content)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file that anyone may have written."""
+    try:
+        content = json.loads(path.read_bytes())
+    except RecursionError:
+        raise UserError(f"cannot read {path}: {TOO_DEEP}") from None
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"cannot read {path}: it holds no JSON object")
+    level: list[Any] = [content]
+    for _ in range(MAX_DEPTH):
+        parts = (part for node in level for part in (node.values() if isinstance(node, dict) else node))
+        level = [part for part in parts if isinstance(part, dict | list)]
+    if level:
+        raise UserError(f"cannot read {path}: {TOO_DEEP}")
+    return content
+
+
+def unpacking_limit(path: Path) -> int:
+    """The most bytes that a compressed file may grow to. Real data stays far below it, and a zip bomb does not."""
+    return 256 * 2**20 + 200 * path.stat().st_size

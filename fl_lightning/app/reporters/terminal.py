@@ -12,23 +12,29 @@ from rich.text import Text
 
 from fl_lightning.app.run.summary import summarize
 from fl_lightning.engine.api.reporting import Outcome, Reporter, RoundReport
+from fl_lightning.text import brief, printable
 
 SECONDS_BETWEEN_LINES = 10
 """A log file gets a line now and then in place of the bar."""
 
 
-def console() -> Console:
-    """A console that prints text as it is: a site may be called [bold]."""
-    return Console(markup=False, highlight=False, emoji=False)
+class _PlainConsole(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A console that prints text as text: a site may be called [bold], or hold an escape sequence."""
+    return _PlainConsole(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
 def print_table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> None:
     table = Table(box=box.ROUNDED, show_header=bool(header), show_lines=True)
     rows = list(rows)
     for name in header or [""] * len(rows[0]):
-        table.add_column(Text(name), overflow="fold")
+        table.add_column(brief(name), overflow="fold")
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*map(brief, row))
     console().print(table)
 
 
@@ -39,7 +45,7 @@ def print_findings(summary: Mapping[str, Any]) -> None:
 class TerminalReporter(Reporter):
     def __init__(self, rounds: int) -> None:
         self.rounds, self.status = rounds, ""
-        self.console = Console(stderr=True, markup=False, highlight=False)
+        self.console = console(stderr=True)
         columns = (
             "Round",
             MofNCompleteColumn(),

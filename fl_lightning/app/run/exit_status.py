@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 from fl_lightning.errors import RunError, UserError
+from fl_lightning.text import brief
 
 
 class Terminated(KeyboardInterrupt):
@@ -45,7 +46,7 @@ def report_error(error: Exception) -> None:
     distributed = sys.modules.get("torch.distributed")
     # Once the processes have met they refuse a run together, and one message is enough.
     if not (distributed and distributed.is_initialized() and distributed.get_rank() > 0):
-        print(f"error: {error}", file=sys.stderr)
+        sys.stderr.write(_notice(f"error: {error}"))
 
 
 def _terminate(number: int, frame: FrameType | None) -> None:
@@ -63,7 +64,12 @@ def _stop_again(report: Callable[[Any], Any], lost: Any) -> None:
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+        sys.stderr.write(_notice(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()))
+
+
+def _notice(message: str) -> str:
+    """Further lines are indented, so that a name with a line break cannot pass for a notice of its own."""
+    return brief(message).replace("\n", "\n  ") + "\n"
 
 
 def _set_up_notices() -> None:
@@ -72,4 +78,4 @@ def _set_up_notices() -> None:
     logger = logging.getLogger("fl_lightning")
     logger.handlers, logger.propagate = [_Notices()], False
     logger.setLevel(logging.INFO if is_first_process() else logging.ERROR)
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: _notice(f"warning: {message}")

@@ -75,9 +75,8 @@ class Study:
     def __post_init__(self) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         with warnings.catch_warnings(action="ignore"):
-            sampler = optuna.samplers.TPESampler(
-                n_startup_trials=FIRST_TRIALS, multivariate=True, seed=self.space.config.seed
-            )
+            seed = self.space.config.seed % 2**32  # Optuna draws from numpy's legacy generator, which takes no more.
+            sampler = optuna.samplers.TPESampler(n_startup_trials=FIRST_TRIALS, multivariate=True, seed=seed)
         pruner = optuna.pruners.PercentilePruner(75, n_startup_trials=FIRST_TRIALS)
         self.optuna = optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner)
         self._asked: list[Mapping[str, Any]] = []

@@ -16,6 +16,7 @@ from fl_lightning.app.studies.trials import Result, Trial, run_trials, study, st
 from fl_lightning.engine.api.results import Verdict
 from fl_lightning.errors import RunError, UnknownKeyError, UserError, unknown
 from fl_lightning.files import write_file
+from fl_lightning.text import say
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ def sweep(file: str, overrides: Sequence[str], *, count: int | None, jobs: int |
         _tabulate(root, swept, results, goal)
         _plot(root, swept, finished)
     _print_best(finished, goal, maximize)
-    print(f"Results are in {root}")
+    say(f"Results are in {root}")
     evidence.raise_if_refuted(finished)
     if not finished:
         raise RunError(f"every trial failed; their logs are in {root}")
@@ -93,7 +94,7 @@ def _print_best(finished: Mapping[str, Mapping[str, Any]], goal: str, maximize: 
         best = (max if maximize else min)(scored, key=scored.__getitem__)
         results = evidence.attack_results(finished[best]).values()
         leaks = ", ".join(result.name for result in results if result.verdict is Verdict.LEAKS)
-        print(f"Best {goal}: {short(scored[best])}, in {best}" + (f", which leaks to: {leaks}" if leaks else ""))
+        say(f"Best {goal}: {short(scored[best])}, in {best}" + (f", which leaks to: {leaks}" if leaks else ""))
     elif numbers:
         log.warning("no trial is the best: %s", unknown("metric", goal, next(iter(numbers.values()))))
 
