@@ -36,7 +36,8 @@ class Checker:
         """The keys of the callbacks that make a privacy statement."""
         options = values_of(self.config.federation) | values_of(self.config.client, LocalWork)
         callbacks = build(self.config, sections)
-        federation = Federation(**options, callbacks=callbacks, seed=self.config.seed, fabric=self.fabric)
+        options |= {"seed": self.config.seed, "secure_noise": self.config.secure_noise}
+        federation = Federation(**options, callbacks=callbacks, fabric=self.fabric)
         return [statement.callback for statement in federation.prepare(self.module, self.data).outcome().privacy]
 
     def share_out(self, defences: Sections, attacks: Sections) -> tuple[list[dict[str, Any]], dict[str, UserError]]:

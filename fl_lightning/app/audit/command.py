@@ -6,6 +6,7 @@ from pathlib import Path
 from fl_lightning.app import released
 from fl_lightning.app.config.files import load_layers, merged, read_yaml
 from fl_lightning.app.config.schema import Config
+from fl_lightning.app.config.stored import as_resumed, upgraded
 from fl_lightning.app.studies import processes
 from fl_lightning.app.studies.trials import study, study_path
 from fl_lightning.errors import RunError, UserError
@@ -18,10 +19,13 @@ def audit(
 ) -> None:
     if resume and not (Path(resume) / MARKER).is_file():
         raise UserError(f"{resume} is not an audit's folder: it has no {MARKER}")
-    saved = [read_yaml(Path(resume) / MARKER), {"output_dir": resume}] if resume else []
-    config = Config.from_dict(merged([*saved, *load_layers(configs, overrides)]))
+    saved = [upgraded(read_yaml(Path(resume) / MARKER)), {"output_dir": resume}] if resume else []
+    written = merged([*saved, *load_layers(configs, overrides)])
+    config = Config.from_dict(written)
     asked = config.as_dict() | {"output_dir": None}
     root = study_path(f"audit-{Path(configs[-1]).stem}" if configs else "audit", config.output_dir, asked)
+    if (root / MARKER).is_file():
+        config = Config.from_dict(as_resumed(read_yaml(root / MARKER)) | written)
 
     # Imported here so that a mistake in the config is reported before torch has loaded.
     from fl_lightning.app.audit import gates

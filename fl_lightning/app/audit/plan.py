@@ -189,9 +189,11 @@ class Planner:
             else:
                 variants[f"{folder}-{released.TRIAL_SUFFIXES.get(key, key)}"] = {key: section}
 
+        # The rows without a guarantee train on the same data as those with one.
+        wandb = {"wandb": {"upload_private_metrics": bool(self.config.wandb.upload_private_metrics)}}
         first, trials = self.config.seed, []
         for seed in range(first, first + self.config.audit.seeds):
             for name, group in variants.items():
-                layers = [self.base, row.changes, {"seed": seed, "callbacks": {**sections, **group}}]
+                layers = [self.base, wandb, row.changes, {"seed": seed, "callbacks": {**sections, **group}}]
                 trials.append(Trial(name if seed == first else f"{name}-seed{seed}", merged(layers)))
         return replace(row, audited=audited, left_out=left_out, trials=tuple(trials))

@@ -22,6 +22,7 @@ from fl_lightning.app.search.mechanisms import MECHANISMS
 from fl_lightning.app.search.spending import Ledger, ledgers_in, totals
 from fl_lightning.engine.api.results import Verdict
 from fl_lightning.files import write_file
+from fl_lightning.text import say
 
 FORMAT_VERSION = 1
 
@@ -54,13 +55,13 @@ def publish(
     title = f"Audit of {words.model_name(config)} on {words.data_name(config)}"
     parts = {"assessment": assessment, "curve": curve, "spending": words.spending(spent), "verdict": lines}
     write_file(root / "report.html", audit_page(title, findings, config, **parts))
-    log_audit(config, root, header, table, lines)
+    log_audit(config, root, header, table, lines, {row["label"]: findings.summaries[row["name"]] for row in rows})
 
     printed = ([row["label"], f"{row['cost']}\n{row['guarantee']}".strip(), _brief(row)] for row in rows)
     print_table(printed, ["Defence", "Cost", "Attacks"])
     for line in (*lines, *words.spending(spent)):
         console().print(line)
-    print(f"The report is {root / 'report.html'}")
+    say(f"The report is {root / 'report.html'}")
 
 
 def _assessment(

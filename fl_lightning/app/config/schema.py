@@ -82,11 +82,16 @@ class WandbSection(Settings):
     name: str | None = setting(None, "The run's name; null: its folder's")
     group: str | None = setting(None, "The W&B group")
     upload_private_images: bool = setting(False, "Let your own images, and reconstructions of them, go to W&B")
+    upload_private_metrics: bool | None = setting(
+        None, "Let figures of your own training data go to W&B without noise; null: only where no epsilon is stated"
+    )
 
 
 @dataclass(kw_only=True, eq=False)
 class ReportSection(Settings):
-    images: bool = setting(True, "Show clients' images and their reconstructions on the pages")
+    images: bool | None = setting(
+        None, "Show clients' examples and their reconstructions on the pages; null: only those of public data sets"
+    )
 
 
 @dataclass(kw_only=True, eq=False)

@@ -6,6 +6,7 @@ from typing import Any
 
 from fl_lightning.app.config.files import load_layers, merged, read_yaml, to_yaml
 from fl_lightning.app.config.schema import Config, values_of
+from fl_lightning.app.config.stored import as_resumed, upgraded
 from fl_lightning.app.recommend.request import Request
 from fl_lightning.app.recommend.requirements import parse_requirements
 from fl_lightning.app.studies import processes
@@ -23,7 +24,7 @@ def recommend(
     if resume and not (Path(resume) / MARKER).is_file():
         raise UserError(f"{resume} is not a recommendation's folder: it has no {MARKER}")
     saved = read_yaml(Path(resume) / MARKER) if resume else {"config": {}, "request": {}}
-    layers = [saved["config"], {"output_dir": resume} if resume else {}, *load_layers(configs, overrides)]
+    layers = [upgraded(saved["config"]), {"output_dir": resume} if resume else {}, *load_layers(configs, overrides)]
     config = Config.from_dict(merged(layers))
     given = {name: flags[name] for name in values_of(Request()) if flags.get(name) is not None}
     request = Request(**saved["request"] | given)
@@ -32,6 +33,9 @@ def recommend(
     asked = {"config": config.as_dict() | {"output_dir": None}, "request": values_of(request)}
     name = f"recommend-{Path(configs[-1]).stem}" if configs else "recommend"
     root = study_path(name, config.output_dir, asked["config"], [request.require, request.against, request.unit])
+    if (root / MARKER).is_file():
+        config = Config.from_dict(as_resumed(read_yaml(root / MARKER)["config"]) | merged(layers))
+        asked["config"] = config.as_dict() | {"output_dir": None}
     processes.start_importing()
 
     from fl_lightning.app.recommend.publishing import publish

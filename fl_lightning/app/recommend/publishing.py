@@ -40,7 +40,7 @@ def publish(found: Recommendation, config: Config, root: Path) -> None:
 
     header = ["Requirement", "Met", "Found"]
     table = [[check.wanted, "yes" if check.met else "NO", check.found] for check in found.checks]
-    log_audit(config, root, header, table, [assessment.headline])
+    log_audit(config, root, header, table, [assessment.headline], {"The recipe": found.summary})
     if table:
         print_table(table, header)
     for line in (assessment.headline, assessment.description, *words.spending(found.spent)):

@@ -10,17 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from fl_lightning.app.config.schema import Config, WandbSection
-from fl_lightning.app.reports import plots
+from fl_lightning.app.config.schema import Config, WandbSection, values_of
+from fl_lightning.app.reports import evidence, examples, plots
 from fl_lightning.app.run.folder import RunFolder
 from fl_lightning.app.run.summary import summarize
-from fl_lightning.engine.api.reporting import Outcome, Reporter, RoundReport
+from fl_lightning.engine.api.reporting import Disclosure, Outcome, Reporter, RoundReport
 from fl_lightning.errors import UserError
 
 log = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 30
 STAGING = "WANDB_DATA_DIR"
+STATED = ("callback", "mechanism", "unit", "neighbouring", "against", "epsilon", "delta", "proven", "seeded", "risk")
+"""The parts of a privacy statement that count nobody. Its sentence may."""
+METRICS_KEPT = (
+    "W&B gets the config, epsilon and the scores on held-out data. Figures of your training data without noise (losses,"
+    " counts, attacks' scores, plots) stay in %s; wandb.upload_private_metrics=true sends them too."
+)
 
 
 def resolve_mode(section: WandbSection) -> str:
@@ -63,7 +69,7 @@ def tolerating_outage() -> Iterator[None]:
         log.warning("W&B failed, and the run goes on without it: %s", " ".join(str(error).split())[:300])
 
 
-def start_run(section: WandbSection, folder: Path, config: Mapping[str, Any]) -> Any:
+def start_run(section: WandbSection, folder: Path, config: Mapping[str, Any], disclosure: Disclosure) -> Any:
     """The W&B run that belongs to a folder, offline if the server does not answer, or None."""
     mode = resolve_mode(section)
     if mode == "disabled":
@@ -78,6 +84,9 @@ def start_run(section: WandbSection, folder: Path, config: Mapping[str, Any]) ->
     settings = wandb.Settings(
         silent=True, console="off", save_code=False, init_timeout=TIMEOUT_SECONDS, finish_timeout=4 * TIMEOUT_SECONDS
     )
+    if not disclosure.metrics:
+        # W&B would watch the machine, whose load follows the secret draws, and describe it and its git repository.
+        settings.x_disable_stats = settings.x_disable_meta = settings.disable_git = True
     attempt: Any
     for attempt in dict.fromkeys([mode, "offline"]):
         try:
@@ -116,48 +125,91 @@ def _staging_in(folder: Path, run: Any) -> Iterator[None]:
             os.environ[STAGING] = before
 
 
-def log_audit(config: Config, root: Path, header: Sequence[str], table: list[list[str]], lines: Sequence[str]) -> None:
-    if (run := start_run(config.wandb, root, config.as_dict())) is not None:
-        import wandb
+def disclosure_of(config: Config, *, private_data: bool, mechanisms: Sequence[str], protected: bool) -> Disclosure:
+    """What the config lets go to W&B. `protected`: whether anything that it runs states an epsilon."""
+    asked = config.wandb.upload_private_metrics
+    return Disclosure(
+        metrics=not private_data or (not protected if asked is None else asked),
+        images=config.report.images is not False and (config.wandb.upload_private_images or not private_data),
+        callbacks=tuple(config.callbacks),
+        mechanisms=mechanisms,
+    )
 
-        with tolerating_outage(), _staging_in(root, run):
-            run.log({"audit": wandb.Table(columns=list(header), data=table)})
-            run.summary["verdict"] = lines
-            run.finish()
+
+def _disclosed(summary: Mapping[str, Any], disclosure: Disclosure) -> dict[str, Any]:
+    if disclosure.metrics:
+        return dict(summary)
+    return disclosure.of_metrics(summary) | {
+        "finished": summary["finished"],
+        "best_of_last_5": disclosure.of_metrics(summary["best_of_last_5"]),
+        "privacy": [{name: statement[name] for name in STATED} for statement in summary["privacy"]],
+    }
+
+
+def log_audit(
+    config: Config,
+    root: Path,
+    header: Sequence[str],
+    table: Sequence[Sequence[Any]],
+    lines: Sequence[str],
+    summaries: Mapping[str, evidence.Summary] | None = None,
+) -> None:
+    """Sends the table and the verdict or, where those may not go, what may of `summaries`, which are by label."""
+    summaries = summaries or {}
+    mechanisms = [statement["callback"] for summary in summaries.values() for statement in summary.get("privacy", ())]
+    private_data = not examples.is_public(values_of(config.data))
+    disclosure = disclosure_of(config, private_data=private_data, mechanisms=mechanisms, protected=True)
+    if (run := start_run(config.wandb, root, config.as_dict(), disclosure)) is None:
+        return
+    import wandb
+
+    if not disclosure.metrics:
+        log.info(METRICS_KEPT, root)
+        scores = {label: disclosure.of_metrics(evidence.numbers(summary)) for label, summary in summaries.items()}
+        names = list(dict.fromkeys(name for own in scores.values() for name in own))
+        header, table, lines = ["Set-up", *names], [[label, *map(own.get, names)] for label, own in scores.items()], []
+    with tolerating_outage(), _staging_in(root, run):
+        run.log({"audit": wandb.Table(columns=list(header), data=[list(row) for row in table])})
+        run.summary["verdict"] = lines
+        run.finish()
 
 
 class WandbReporter(Reporter):
     """Logs each round at that step. It must follow the folder's reporter, whose plots it sends."""
 
     def __init__(self, folder: RunFolder, config: Config, *, private_data: bool) -> None:
-        self.folder, self.config = folder, config
-        self.sends_images = config.report.images and (config.wandb.upload_private_images or not private_data)
+        self.folder, self.config, self.private_data = folder, config, private_data
+        self.disclosure = Disclosure()
         self.run: Any = None
-        self.withheld = False
+        self.told_of_images = False
 
     def on_start(self, outcome: Outcome) -> None:
-        self.run = start_run(self.config.wandb, self.folder.path, self.config.as_dict())
-        if self.run is not None:
-            with tolerating_outage():
-                self.run.define_metric("*", step_metric="round")
+        mechanisms = [statement.callback for statement in outcome.privacy]
+        self.disclosure = disclosure_of(
+            self.config, private_data=self.private_data, mechanisms=mechanisms, protected=bool(mechanisms)
+        )
+        self.run = start_run(self.config.wandb, self.folder.path, self.config.as_dict(), self.disclosure)
+        if self.run is None:
+            return
+        if not self.disclosure.metrics:
+            log.info(METRICS_KEPT, self.folder.path)
+        with tolerating_outage():
+            self.run.define_metric("*", step_metric="round")
 
     def on_round(self, report: RoundReport) -> None:
         if self.run is None:
             return
         import wandb
 
+        sent = self.disclosure.of_report(report)
+        if report.pictures and not sent.pictures and self.config.report.images is not False and not self.told_of_images:
+            self.told_of_images = True
+            log.info("Your images stay in %s. wandb.upload_private_images=true sends them to W&B.", self.folder.media)
         with tolerating_outage(), _staging_in(self.folder.path, self.run):
-            row = dict(report.metrics)
-            if self.sends_images:
-                row |= {name: wandb.Image(picture) for name, picture in report.pictures.items()}
-                for name, table in report.tables.items():
-                    cells = [[wandb.Image(c) if isinstance(c, np.ndarray) else c for c in own] for own in table.rows]
-                    row[name] = wandb.Table(columns=list(table.columns), data=cells)
-            elif report.pictures and self.config.report.images and not self.withheld:
-                self.withheld = True
-                log.info(
-                    "Your images stay in %s. wandb.upload_private_images=true sends them to W&B.", self.folder.media
-                )
+            row = sent.metrics | {name: wandb.Image(picture) for name, picture in sent.pictures.items()}
+            for name, table in sent.tables.items():
+                cells = [[wandb.Image(c) if isinstance(c, np.ndarray) else c for c in own] for own in table.rows]
+                row[name] = wandb.Table(columns=list(table.columns), data=cells)
             # The last round stays open for the plots.
             self.run.log(row, step=report.round, commit=report.round < self.config.federation.rounds)
 
@@ -167,10 +219,11 @@ class WandbReporter(Reporter):
         import wandb
 
         with tolerating_outage():
-            paths = [path for name in plots.NAMES if finished and (path := self.folder.media / f"{name}.png").exists()]
+            names = plots.NAMES if finished and self.disclosure.metrics else ()
+            paths = [path for name in names if (path := self.folder.media / f"{name}.png").exists()]
             pictures = {f"plots/{path.stem}": wandb.Image(str(path.resolve())) for path in paths}
             if pictures:
                 self.run.log(pictures | {"round": len(outcome.history)}, step=len(outcome.history), commit=True)
-            self.run.summary.update(summarize(outcome, finished))
+            self.run.summary.update(_disclosed(summarize(outcome, finished), self.disclosure))
         with tolerating_outage():
             self.run.finish(exit_code=0 if finished else 1)

@@ -94,6 +94,8 @@ class Assessment:
             )
         else:
             sentences.append(f"{it} has proven privacy against the server and anyone else.")
+        if covered and evidence.is_seeded(self.summary):
+            sentences.append(words.SEEDED)
         if got := [secret for adversary in WHO_THEY_ARE for secret in self._leaked_to(adversary)]:
             attacks = "Attacks on it" if exposed else "A proof limits leaks and does not end them: attacks"
             sentences.append(f"{attacks} got {words.secrets(got)}.")
@@ -107,7 +109,7 @@ class Assessment:
         states = {protection.state for protection in self.protections}
         if not self.is_met or (self.statement is None and "leaks" in states):
             return "leaks"
-        return "proven" if self.checks and states == {"proven"} else "not"
+        return "proven" if self.checks and states == {"proven"} and not evidence.is_seeded(self.summary) else "not"
 
     @property
     def protections(self) -> list[Protection]:
@@ -193,8 +195,7 @@ def _conditions(statement: Mapping[str, Any]) -> Iterator[str]:
         )
     if statement.get("honest_clients") is not None:
         yield f"In each round, {statement['honest_clients']} or more sites add their share of noise, in secret."
-    yield (
-        "Release no model from these trials: train once more, with noise that nobody can predict (secure_noise: true)."
-        " Each further training on the same data adds to epsilon."
-    )
+    if statement.get("seeded"):
+        yield "Release no model from these seeded trials: train once more, without secure_noise: false."
+    yield "The epsilon is that of one training. Each further training on the same data adds to it."
     yield "Only the model is released. The sites' sizes, and the validation and test examples, are not protected."

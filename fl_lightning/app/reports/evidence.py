@@ -59,6 +59,11 @@ def statements(summary: Summary) -> list[dict[str, Any]]:
     return [statement if statement["epsilon"] is None else statement | withdrawn for statement in stated]
 
 
+def is_seeded(summary: Summary) -> bool:
+    """Whether an epsilon rests on noise that follows the seed."""
+    return any(statement.get("seeded") for statement in statements(summary) if statement["epsilon"] is not None)
+
+
 def holds_against(statement: Mapping[str, Any], against: str) -> bool:
     return STRENGTH[statement["against"]] >= STRENGTH[against]
 

@@ -2,21 +2,23 @@
 
 import base64
 import itertools
-import re
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from fl_lightning.app.config.files import read_yaml
-from fl_lightning.app.reports import comparison, evidence, plots, words
+from fl_lightning.app.reports import comparison, evidence, examples, plots, words
 from fl_lightning.app.reports.tables import short
 from fl_lightning.app.run.folder import RunFolder
 from fl_lightning.engine.api.results import Verdict
 from fl_lightning.errors import UserError
 from fl_lightning.files import write_file
 from fl_lightning.privacy.statement import ADVERSARIES
+from fl_lightning.text import say
+
+log = logging.getLogger(__name__)
 
 
 def run_verdict(summary: Mapping[str, Any]) -> str:
@@ -36,6 +38,8 @@ def run_verdict(summary: Mapping[str, Any]) -> str:
     stated = [_guarantee(statement) for statement in evidence.statements(summary) if statement["epsilon"] is not None]
     if "examined" in summary:
         return " ".join([*sentences, "No epsilon is stated, since the training was not seen."])
+    if stated and evidence.is_seeded(summary):
+        stated.append(words.SEEDED)
     return " ".join(sentences + (stated or ["It has no privacy guarantee."]))
 
 
@@ -54,7 +58,7 @@ def page(
     runs: Mapping[str, RunFolder],
     *,
     summaries: Mapping[str, Any] | None = None,
-    images: bool = True,
+    images: bool | None = None,
     **audit: Any,
 ) -> bytes:
     """A page on some runs.
@@ -63,20 +67,24 @@ def page(
         title: The heading.
         runs: The folders, by label.
         summaries: What to show in place of each folder's own summary, such as its mean over seeds.
-        images: False leaves out every client's image. A run whose config says so never shows its own.
+        images: Whether to show the clients' examples. None: as each run's config says.
         audit: The audit's own parts of the page, if this is one.
     """
     summaries = summaries or {label: folder.read_summary() for label, folder in runs.items()}
-    shown = {label for label, folder in runs.items() if images and _shows_images(folder)}
+    shown = {label for label, folder in runs.items() if examples.may_show(folder, summaries[label], images)}
+    pictures = {label: examples.pictures_of(folder, most=6 if len(runs) == 1 else 1) for label, folder in runs.items()}
+    withheld = _where_pictures_are([runs[label] for label in runs if pictures[label] and label not in shown])
+    if withheld:
+        log.info(withheld)
     views = [
         {
             "label": label,
-            "summary": summaries[label],
+            "summary": summaries[label] if label in shown else examples.without_rebuilt_text(summaries[label]),
             "verdict": run_verdict(summaries[label]),
             "attacks": evidence.attack_results(summaries[label]),
             "statements": evidence.statements(summaries[label]),
             "config": folder.config.read_text(encoding="utf-8"),
-            "grids": _grids(folder, most=6 if len(runs) == 1 else 1) if label in shown else {},
+            "grids": {path.stem.replace("_", " "): path.read_bytes() for path in pictures[label] if label in shown},
         }
         for label, folder in runs.items()
     ]
@@ -90,15 +98,21 @@ def page(
         epsilons=comparison.epsilon_metrics(summaries.values()),
         curves=_curves(runs),
         trade_off=comparison.trade_off(summaries) if len(runs) > 1 else None,
-        images_withheld=len(shown) < len(runs),
+        withheld=withheld,
         audit=audit,
         meanings=words.MEANINGS,
     )
     return content.encode(errors="backslashreplace")
 
 
-def _shows_images(folder: RunFolder) -> bool:
-    return (read_yaml(folder.config).get("report") or {}).get("images", True)
+def _where_pictures_are(folders: Sequence[RunFolder]) -> str | None:
+    if not folders:
+        return None
+    place = f"{folders[0].path.resolve().name}/media" + ", and in each other run's media folder" * (len(folders) > 1)
+    return (
+        f"The page holds none of the clients' examples, original or rebuilt. The pictures are in {place}. To include"
+        " them, set report.images=true, or run `fl-lightning report --images` on a run's folder."
+    )
 
 
 def _curves(runs: Mapping[str, RunFolder]) -> dict[str, bytes]:
@@ -109,7 +123,7 @@ def _curves(runs: Mapping[str, RunFolder]) -> dict[str, bytes]:
     return {"accuracy": png} if (png := plots.curves("Accuracy", "", lines, percent=True)) else {}
 
 
-def runs_page(folders: Sequence[RunFolder], *, images: bool = True) -> bytes:
+def runs_page(folders: Sequence[RunFolder], *, images: bool | None = None) -> bytes:
     names = [folder.path.resolve().name for folder in folders]
     labels = names if len(set(names)) == len(names) else [str(folder.path) for folder in folders]
     return page(
@@ -119,7 +133,7 @@ def runs_page(folders: Sequence[RunFolder], *, images: bool = True) -> bytes:
     )
 
 
-def compare(paths: Sequence[str], output: str | None, *, images: bool = True) -> None:
+def compare(paths: Sequence[str], output: str | None, *, images: bool | None = None) -> None:
     folders = [RunFolder.existing(path) for path in paths]
     content = runs_page(folders, images=images)
     names = (Path("report.html" if number == 1 else f"report-{number}.html") for number in itertools.count(1))
@@ -127,19 +141,8 @@ def compare(paths: Sequence[str], output: str | None, *, images: bool = True) ->
     if target.is_dir() or not target.parent.is_dir():
         raise UserError(f"--output must be a file in a folder that exists, got {target}")
     write_file(target, content)
-    print(f"The report is {target}")
+    say(f"The report is {target}")
     evidence.raise_if_refuted({str(folder.path): folder.read_summary() for folder in folders})
-
-
-def _grids(folder: RunFolder, most: int) -> dict[str, bytes]:
-    """Each attack's first clients, from the last round that it attacked."""
-    found: dict[str, list[tuple[int, int, Path]]] = {}
-    for path in sorted(folder.media.glob("*_client_*_round_*.png")):
-        if match := re.fullmatch(r"(.+)_client_(\d+)_round_(\d+)", path.stem):
-            found.setdefault(match[1], []).append((-int(match[3]), int(match[2]), path))
-    return {
-        path.stem.replace("_", " "): path.read_bytes() for paths in found.values() for *_, path in sorted(paths)[:most]
-    }
 
 
 def _inline(png: bytes) -> str:

@@ -15,6 +15,10 @@ MEANINGS = {
     "balanced_accuracy": "Balanced accuracy counts each class equally, however rare it is.",
     "loss": "A lower loss is better.",
 }
+SEEDED = (
+    "It is an experiment, and not for release: its noise follows the seed (secure_noise: false), so whoever has the"
+    " config can subtract it."
+)
 PLAIN_SECRETS = {"membership": "signs of whose data was used", "inputs": "training examples"}
 
 

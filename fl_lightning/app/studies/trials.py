@@ -15,6 +15,7 @@ from typing import Any
 from fl_lightning.app import released
 from fl_lightning.app.config.files import merged, read_yaml, to_yaml
 from fl_lightning.app.config.schema import Config
+from fl_lightning.app.config.stored import as_resumed
 from fl_lightning.app.run.exit_status import exit_status_of
 from fl_lightning.app.run.folder import LOCK, RunFolder, locked
 from fl_lightning.app.run.train import CHANGEABLE_ON_RESUME, changed_keys, resume, train
@@ -71,7 +72,8 @@ def finished_result(trial: Trial, root: Path) -> Result | None:
     folder = RunFolder(root / trial.name)
     if not folder.config.exists():
         return None
-    if key := _difference(Config.from_dict(merged([read_yaml(folder.config)])), Config.from_dict(trial.config)):
+    saved = merged([read_yaml(folder.config)])
+    if key := _difference(Config.from_dict(saved), Config.from_dict(as_resumed(saved) | dict(trial.config))):
         raise UserError(f"{folder.path} was run with another {key}; choose another output_dir")
     stamp = root / f"{trial.name}.inputs"
     if (stamp.read_text() if stamp.exists() else "") != inputs_digest(trial.config):
@@ -152,6 +154,8 @@ def _work(trial: Trial, root: Path, slot: processes.Slot) -> None:
     threads = trial.config.get("fabric", {}).get("threads") or slot.threads
     group = (trial.config.get("wandb") or {}).get("group") or os.environ.get("WANDB_RUN_GROUP") or root.name
     placement = ["fabric.devices=1", "fabric.num_nodes=1", f"fabric.threads={threads}", f"wandb.group={group}"]
+    if (uploads := (trial.config.get("wandb") or {}).get("upload_private_metrics")) is not None:
+        placement.append(f"wandb.upload_private_metrics={uploads}")  # Also for a trial that is resumed.
     if folder.config.exists():
         sys.exit(exit_status_of(lambda: resume(str(folder.path), [], placement)))
     if digest := inputs_digest(trial.config):

@@ -1,7 +1,8 @@
 """What a run tells the outside, and the interface of those who listen."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,9 @@ from fl_lightning.privacy.ledger import Statement
 
 Metrics = dict[str, Any]
 """Numbers by flat name. An epsilon without a guarantee is None, and an attack may name its setting in words."""
+
+HELD_OUT_SCORE = re.compile(r"(global|site|clients)/.*(?<!examples)(?<!positives)(?<!negatives)")
+"""Without the counts of examples, which mirror the training set's where the split is stratified."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,46 @@ class Outcome:
     def metrics(self) -> Metrics:
         """The last value of every metric."""
         return last_values(self.history)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Disclosure:
+    """What may go to a service such as W&B. By default: the round, each epsilon and the scores on held-out data.
+
+    It is a list of what is allowed, so whatever a new callback or a user's module logs stays behind.
+
+    Args:
+        metrics: Also every other figure, although it comes from the training data without noise.
+        images: Also pictures, which may show the clients' examples.
+        callbacks: The keys of the run's callbacks. One that is called `site` logs no held-out scores.
+        mechanisms: The keys of those that make a privacy statement.
+    """
+
+    metrics: bool = False
+    images: bool = False
+    callbacks: Collection[str] = ()
+    mechanisms: Collection[str] = ()
+
+    def of_metrics(self, metrics: Mapping[str, Any]) -> Metrics:
+        """Those that may go."""
+        return {name: value for name, value in metrics.items() if self.metrics or self._allows(name, value)}
+
+    def of_report(self, report: RoundReport) -> RoundReport:
+        """The part that may go. A table may hold both pictures and figures."""
+        return RoundReport(
+            round=report.round,
+            metrics=self.of_metrics(report.metrics),
+            pictures=report.pictures if self.images else {},
+            tables=report.tables if self.images and self.metrics else {},
+        )
+
+    def _allows(self, name: str, value: Any) -> bool:
+        key, _, rest = name.partition("/")
+        if not isinstance(value, int | float | None):
+            return False
+        if key in self.mechanisms or key in self.callbacks:
+            return key in self.mechanisms and rest == "epsilon"
+        return name == "round" or HELD_OUT_SCORE.fullmatch(name) is not None
 
 
 def plain_value(name: str, value: Any) -> Any:
