@@ -1,23 +1,25 @@
 """Reads config files and command-line overrides into one mapping."""
 
 import ast
-import io
+import functools
+import json
 import logging
 import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
+from fl_lightning.app.config import yaml_text
+from fl_lightning.app.config.schema import SECTIONS, RunSection
 from fl_lightning.errors import UserError, unknown
+from fl_lightning.settings import declared
 
 log = logging.getLogger(__name__)
 
-MAX_BYTES = 2**20
 NULLS = ("None", "null", "~")
 TEXT_KEYS = re.compile(
     r"output_dir|record|data\.(root|cache|positive|encoding|decimal|columns\.\w+)|model\.feature_cache"
@@ -25,8 +27,7 @@ TEXT_KEYS = re.compile(
 )
 """Values that are taken as typed: a folder may be called 2024_01 or 1e5."""
 CALLBACK_SECTIONS = re.compile(r"callbacks\.|audit\.setups\.([^.]+\.)?")
-REFERENCE = re.compile(r"\$\{([\w.]+)\}")
-SURPRISING_NUMBER = re.compile(r"[-+]?(0[0-7_]+|[1-9][\d_]*(:[0-5]?\d)+)")
+REFERENCE = re.compile(r"\$\{((\w+)(\.[\w.]+)?)\}")
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -47,32 +48,33 @@ def find_config(name: str) -> Path:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise UserError(f"{path} is larger than {MAX_BYTES // 2**20} MiB, too large for a config")
-        content = path.read_bytes()
-        _check_plain(content, path)
-        config: Any = OmegaConf.to_container(OmegaConf.load(io.BytesIO(content)))
-        _mind_spelling(yaml.compose(content, yaml.SafeLoader), config, path)
-        return config
+        with path.open("rb") as file:
+            content = file.read(yaml_text.MAX_BYTES + 1)
+        if len(content) > yaml_text.MAX_BYTES:
+            raise ValueError(f"it is larger than {yaml_text.MAX_BYTES // 2**20} MiB, too large for a config")
+        config, node = yaml_text.load(content)
     except yaml.reader.ReaderError as error:
         raise UserError(
             f"cannot read {path}: at byte {error.position} it is not UTF-8 text; save it as UTF-8"
         ) from error
-    except (OSError, RecursionError, yaml.YAMLError, OmegaConfBaseException) as error:
-        cause = " ".join(str(error).replace('in "<byte string>", ', "at ").replace('in "<file>", ', "at ").split())
-        raise UserError(f"cannot read {path}: {cause}") from error
-
-
-def _check_plain(content: bytes, path: Path) -> None:
-    events = list(yaml.parse(content, yaml.SafeLoader))
-    for event in events:
-        if isinstance(event, yaml.ScalarEvent) and not event.style and SURPRISING_NUMBER.fullmatch(event.value):
-            raise UserError(
-                f"{path}: YAML reads {event.value} as {yaml.safe_load(event.value)}; quote it or write it plainly"
-            )
-    top = events[2] if len(events) > 2 else None
-    if isinstance(top, yaml.SequenceStartEvent) or (isinstance(top, yaml.ScalarEvent) and top.value):
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise UserError(f"cannot read {path}: {_cause(error)}") from error
+    if not isinstance(config, dict | None):
         raise UserError(f"{path} must hold `key: value` lines; is a space missing after a colon?")
+    config = _copied(config or {})
+    _mind_spelling(node, config, path)
+    return config
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(re.sub(r'in "<\w+ string>", ', "at ", str(error)).split())
+
+
+def _copied(node: Any) -> Any:
+    """With text for keys and lists for tuples. No two places share a part, as YAML's aliases do."""
+    if isinstance(node, Mapping):
+        return {str(name): _copied(value) for name, value in node.items()}
+    return [_copied(item) for item in node] if isinstance(node, list | tuple) else node
 
 
 def _mind_spelling(node: yaml.Node | None, values: Any, path: Path, prefix: str = "") -> None:
@@ -106,27 +108,40 @@ def nested(key: str, value: Any) -> dict[str, Any]:
 def _parse_value(key: str, text: str) -> Any:
     if not text.strip():
         raise UserError(f"{key}= has no value; write {key}=null to clear it")
-    if text.isdecimal():
-        return int(text)
     try:
-        value = ast.literal_eval(text)
-        if not isinstance(value, set | bytes | complex):
-            return list(value) if isinstance(value, tuple) else value
-    except (ValueError, SyntaxError, TypeError):
-        pass
+        return int(text) if text.isdecimal() else _python_or_yaml(text)
+    except (ValueError, yaml.YAMLError) as error:
+        raise UserError(f"cannot read the value of {key}, '{text}': {_cause(error)}") from error
+
+
+def _python_or_yaml(text: str) -> Any:
     try:
-        return OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index,call-overload]
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
-        raise UserError(f"cannot read the value of {key}: {text}") from error
+        with warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval(text)
+        # JSON has just the types that a config may hold: no sets, bytes or complex numbers.
+        return json.loads(json.dumps(value))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return yaml_text.load(text)[0]
 
 
 def merged(layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Later layers win, leaf by leaf. `${a.b}` stands for another key's value, and `None` for null."""
+    config: dict[str, Any] = functools.reduce(_overlaid, (_copied(_bounded(layer)) for layer in layers), {})
+    return _copied(_bounded(_resolved(config, dict(leaves(config)))))
+
+
+def _bounded(config: Mapping[str, Any]) -> Mapping[str, Any]:
     try:
-        config: Any = OmegaConf.to_container(OmegaConf.merge({}, *layers))
-    except (OmegaConfBaseException, TypeError, ValueError) as error:
-        raise UserError(f"cannot merge the config: {' '.join(str(error).split())}") from error
-    return _resolved(config, dict(leaves(config)))
+        yaml_text.check_size(config)
+    except ValueError as error:
+        raise UserError(f"cannot use the config: {error}") from None
+    return config
+
+
+def _overlaid(below: Any, above: Any) -> Any:
+    if isinstance(below, dict) and isinstance(above, dict):
+        return below | {name: _overlaid(below.get(name), value) for name, value in above.items()}
+    return above
 
 
 def leaves(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -139,18 +154,26 @@ def leaves(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 def _resolved(node: Any, values: Mapping[str, Any]) -> Any:
     if isinstance(node, dict):
-        return {str(name): _resolved(value, values) for name, value in node.items()}
+        return {name: _resolved(value, values) for name, value in node.items()}
     if isinstance(node, list):
         return [_resolved(item, values) for item in node]
-    if not isinstance(node, str) or "${" not in node:
+    if (key := _key_named_by(node)) is None:
         return None if node == "None" else node
-    # OmegaConf's resolvers would let a shared config copy the environment, keys included, into W&B.
-    reference = REFERENCE.fullmatch(node)
-    if not reference or reference[1] not in values or "${" in str(values[reference[1]]):
-        raise UserError(
-            f"cannot resolve '{node}': only a whole value can refer to another key that is set, as ${{seed}}"
-        )
-    return values[reference[1]]
+    if key not in values or _key_named_by(values[key]):
+        raise UserError(f"cannot resolve '{node}': a value can refer only to a key that is set to a value of its own")
+    return values[key]
+
+
+def _key_named_by(value: Any) -> str | None:
+    """The key in `${seed}` or `${client.lr}`. Anything else, such as `${y}`, is text.
+
+    This does not depend on which keys are set, so a stored config, which sets them all, reads back the same.
+    """
+    if not isinstance(value, str) or not (reference := REFERENCE.fullmatch(value)):
+        return None
+    key, first, rest = reference.groups()
+    known = [*SECTIONS, "callbacks"] if rest else [option.name for option in declared(RunSection)]
+    return key if first in known else None
 
 
 def load_layers(configs: Sequence[str], overrides: Sequence[str]) -> list[dict[str, Any]]:
@@ -158,4 +181,4 @@ def load_layers(configs: Sequence[str], overrides: Sequence[str]) -> list[dict[s
 
 
 def to_yaml(config: Mapping[str, Any]) -> str:
-    return OmegaConf.to_yaml(OmegaConf.create(dict(config)))
+    return yaml_text.dump(config)

@@ -83,7 +83,7 @@ def test_a_resolved_config_reads_back_the_same():
         ("data.partition=natural", "needs data that comes by site"),
         ("data.name=npz", "does not exist"),
         ("fabric.devices=9999", "this machine has"),
-        ("wandb.name=${oc.env:HOME}", "cannot resolve"),
+        ("wandb.name=${client.rate}", "cannot resolve"),
         ("wandb.mode=online", "not logged in"),
         ("model.class_path=nowhere.Net", "cannot import nowhere.Net"),
         ("model.class_path=os.system", "not a subclass of LightningModule"),
