@@ -91,7 +91,7 @@ class FederatedDataModule(DataOptions, LightningDataModule):
             client_tests=tests,
             site_names=corpus.site_names if self.by_site else (),
             task=self.task,
-            private=corpus.private,
+            private=corpus.private and self.public != "all",
             validation=(validation or whole_test) if self.sensitivity else None,
             whole_test=whole_test,
             whole_client_tests=whole_tests,

@@ -118,6 +118,8 @@ class Corpus:
     """The patients then keep the splits apart, but are no unit of privacy."""
     decided_by_training: str | None = None
     """What the training examples decided, and the remedy."""
+    miscounted: str | None = None
+    """Why one person may count as several."""
 
     def splits(self) -> dict[str, Split]:
         named = {"train": self.train, "validation": self.validation, "test": self.test}

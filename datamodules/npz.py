@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fl_lightning.datamodules.corpus import Corpus, Split, key_of
+from fl_lightning.datamodules.corpus import Corpus, Split
 from fl_lightning.datamodules.images import storage
 from fl_lightning.datamodules.images.arrays import ImageArrays, channels_last
 from fl_lightning.datamodules.options import DataOptions
+from fl_lightning.datamodules.records import patient_number, respelled_ids
 from fl_lightning.datamodules.splitting import fitted, read
 from fl_lightning.engine.data.samples import scaled
 from fl_lightning.errors import UserError
@@ -46,13 +47,15 @@ def npz_catalogue(path: Path, options: DataOptions) -> Corpus:
     else:
         source = ImageArrays([channels_last(array, path) for array in raw], path)
         all_inputs = list(torch.arange(sum(map(len, raw))).split([len(array) for array in raw]))
-    patients = {} if options.patient_ids == "none" else _patients(arrays, dict(zip(pairs, raw, strict=True)), path)
+    ids = {} if options.patient_ids == "none" else _patient_ids(arrays, dict(zip(pairs, raw, strict=True)), path)
+    patients = _patients(ids, path, options)
     splits = {
         name: Split(inputs, labels, patients=patients.get(name))
         for name, inputs, labels in zip(pairs, all_inputs, all_labels, strict=True)
     }
     _check_classes(splits, names, path)
-    return Corpus(train=splits["train"], class_names=names, source=source).with_splits(splits)
+    miscounted = respelled_ids([one for own in ids.values() for one in own], options)
+    return Corpus(train=splits["train"], class_names=names, source=source, miscounted=miscounted).with_splits(splits)
 
 
 def load_arrays(path: Path, cache: str) -> dict[str, np.ndarray]:
@@ -155,19 +158,24 @@ def _check_classes(splits: dict[str, Split], names: tuple[str, ...], path: Path)
         log.warning("%s.", problem)
 
 
-def _patients(arrays: dict[str, np.ndarray], inputs: dict[str, np.ndarray], path: Path) -> dict[str, torch.Tensor]:
+def _patient_ids(arrays: dict[str, np.ndarray], inputs: dict[str, np.ndarray], path: Path) -> dict[str, np.ndarray]:
     names = {split: find_array(arrays, split, "patients", path) for split in inputs}
-    if not any(names.values()):
-        return {}
-    numbers: dict[str, torch.Tensor] = {}
-    for split, name in names.items():
+    ids = {}
+    for split, name in names.items() if any(names.values()) else ():
         if name is None or arrays[name].size != len(inputs[split]):
             raise UserError(f"{path} needs one patient id for each {split} example, or data.patient_ids=none")
-        own = torch.tensor([key_of(text.encode()) for text in _texts(arrays[name].ravel())])
+        ids[split] = _texts(arrays[name].ravel())
+    return ids
+
+
+def _patients(ids: dict[str, np.ndarray], path: Path, options: DataOptions) -> dict[str, torch.Tensor]:
+    numbers: dict[str, torch.Tensor] = {}
+    for split, texts in ids.items():
+        own = torch.tensor([patient_number(text, options) for text in texts])
         for other, others in numbers.items():
             if (shared := torch.isin(own, others)).any():
                 row = int(shared.int().argmax())
-                raise UserError(f"{path}: one patient is in two splits, {other} and row {row} of {name}")
+                raise UserError(f"{path}: one patient is in two splits, {other} and row {row} of the {split} ids")
         numbers[split] = own
     return numbers
 

@@ -46,6 +46,15 @@ class DataOptions(Settings):
     class_weights: Literal["balanced"] | dict[str, float] | None = setting(
         None, "Each class's weight in the loss, by name; balanced takes them from held-out data"
     )
+    ranges: dict[str, list[bool | float | str]] = setting(
+        {}, "Public facts about a table's columns, which cost no budget: [low, high], or the categories or classes"
+    )
+    public: Literal["none", "held_out", "all"] = setting(
+        "none", "The examples that are public: statistics of them need no noise, and no guarantee covers them"
+    )
+    version: int = setting(
+        2, "The rules that tell people apart and choose columns; older runs resume with 1", at_least=1, at_most=2
+    )
     hold_out: bool = True
     """Off for one client's data that a model was trained on elsewhere: no test set is cut, and one class is enough."""
 
@@ -63,5 +72,8 @@ class DataOptions(Settings):
         for role in self.columns:
             if role not in COLUMN_ROLES:
                 raise SettingError(f"columns: {unknown('role', role, COLUMN_ROLES)}")
+        for name, values in self.ranges.items():
+            if len(values) < 2 or any(isinstance(value, float) and not math.isfinite(value) for value in values):
+                raise SettingError(f"ranges: '{name}' needs finite [low, high], or at least two categories")
         if isinstance(self.class_weights, dict) and not all(0 < w < math.inf for w in self.class_weights.values()):
             raise SettingError(f"class_weights must be above 0 and finite, got {self.class_weights}")

@@ -1,7 +1,6 @@
 """Builds a corpus from records that name their class, site, split and patient in text."""
 
 import logging
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,12 +9,10 @@ from torch import Tensor
 
 from fl_lightning.datamodules.corpus import Corpus, Source, Split, key_of
 from fl_lightning.datamodules.options import DataOptions
+from fl_lightning.engine.data.identity import canonical_id, folded
 from fl_lightning.errors import UserError
 
 log = logging.getLogger(__name__)
-
-TYPED = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2014", "''\"\"---", "\u200b\ufeff")
-"""Curly quotation marks and dashes as they were typed, without the spaces that have no width."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,9 +25,19 @@ class Record:
     patient: str | None = None
 
 
-def folded(name: str) -> str:
-    """The same for names that differ only in letter case, spacing, Unicode form or a word processor's marks."""
-    return " ".join(unicodedata.normalize("NFKC", name).translate(TYPED).casefold().split())
+def patient_number(written: object, options: DataOptions, site: str | None = None) -> int:
+    """A hash of a patient's id, the same in every split and at every site. `site` is None for arrays."""
+    as_written = str(written) if site is None else folded(str(written))
+    name = as_written if options.version == 1 else canonical_id(written)
+    scope = "" if site is None else f"{folded(site) if options.patient_ids == 'per_site' else ''}\n"
+    return key_of(f"{scope}{name}".encode(errors="replace"))
+
+
+def respelled_ids(ids: Sequence[object], options: DataOptions) -> str | None:
+    """Why no guarantee holds, where the rules of version 1 take one patient for several."""
+    if options.version == 1 and len({folded(str(one)) for one in ids}) > len(set(map(canonical_id, ids))):
+        return "with data.version=1, ids such as 008 and 8 count as two patients"
+    return None
 
 
 def corpus_of(records: Sequence[Record], source: Source, options: DataOptions, classes: Sequence[str]) -> Corpus:
@@ -63,6 +70,7 @@ def corpus_of(records: Sequence[Record], source: Source, options: DataOptions, c
         site_names=tuple(sites),
         source=source,
         some_patients_unknown=bool(unknown),
+        miscounted=respelled_ids([record.patient for record in records if record.patient], options),
     )
     return corpus.with_splits(splits)
 
@@ -75,8 +83,7 @@ def _patients(records: Sequence[Record], source: Source, options: DataOptions) -
         if record.patient is None:
             numbers.append(int(source.keys(torch.tensor([row]))))
             continue
-        scope = folded(record.site or "") if options.patient_ids == "per_site" else ""
-        numbers.append(key_of(f"{scope}\n{folded(record.patient)}".encode(errors="replace")))
+        numbers.append(patient_number(record.patient, options, record.site or ""))
         first = first_seen.setdefault(numbers[-1], record)
         if first.split != record.split:
             remedy = "keep each patient in one split"

@@ -1,5 +1,6 @@
 """What the settings say about the classes: which is positive, and what each weighs in the loss."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,9 +9,35 @@ from torch import Tensor
 
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.engine.data.federated import Task
+from fl_lightning.engine.data.identity import folded
 from fl_lightning.errors import UserError, unknown
 
-NEGATIVE_NAMES = {"0", "absent", "benign", "control", "false", "healthy", "neg", "negative", "no", "none", "normal"}
+NEGATIONS = {
+    "absent",
+    "free",
+    "neg",
+    "negative",
+    "never",
+    "no",
+    "non",
+    "not",
+    "without",
+    "kein",
+    "keine",
+    "sans",
+    "sin",
+}
+NEGATING_PREFIXES = ("non", "not", "no", "un", "ab", "in", "a")
+HEALTHY = {
+    *("0", "alive", "b", "benign", "benigne", "bénin", "cn", "control", "controls", "ctrl", "false", "gesund", "good"),
+    *("hc", "health", "healthy", "intact", "living", "low", "n", "negatif", "negativ", "negativo", "nein", "none"),
+    *("normal", "ok", "sain", "sano", "stable", "survival", "survive", "survived", "survivor", "unremarkable", "well"),
+}
+ILL = {
+    *("abnormal", "affected", "cancer", "case", "cases", "dead", "death", "deceased", "died", "disease", "diseased"),
+    *("high", "ill", "infected", "malignant", "malin", "parasitized", "pos", "positive", "present", "sick", "true"),
+    *("tumor", "tumour", "yes"),
+}
 SWITCH_NAMES = {"true": ("yes", "on"), "false": ("no", "off")}
 """What YAML may have read as a switch."""
 
@@ -23,18 +50,48 @@ def with_settings(task: Task, options: DataOptions, held_out_labels: Tensor | No
             raise UserError(f"data.{name} needs two classes that exclude each other, but the data has: {listed}")
     return replace(
         task,
-        positive=_positive(task.class_names, options.positive) if binary else 1,
+        positive=_positive(task.class_names, options) if binary else 1,
         sensitivity=options.sensitivity,
         class_weights=_class_weights(task, options, held_out_labels),
     )
 
 
-def _positive(names: Sequence[str], given: str | None) -> int:
-    if given is not None:
-        return _class_id(names, given, "data.positive")
-    # As in "normal, benign" and "no finding".
-    negative = [name.casefold().replace(",", " ").replace("_", " ").split()[:1] for name in names]
-    return 0 if NEGATIVE_NAMES.isdisjoint(negative[0]) and not NEGATIVE_NAMES.isdisjoint(negative[1]) else 1
+def _positive(names: Sequence[str], options: DataOptions) -> int:
+    if options.positive is not None:
+        return _class_id(names, options.positive, "data.positive")
+    first, second = _illness(names[0], names[1]), _illness(names[1], names[0])
+    numbered = all(name.removeprefix("-").isdecimal() for name in names)
+    if first == second and not numbered and options.sensitivity is not None and options.version > 1:
+        raise UserError(
+            f"data.sensitivity is about one of the classes '{names[0]}' and '{names[1]}', and their names do not tell"
+            " which; set data.positive"
+        )
+    return 0 if first > second and not numbered else 1
+
+
+def _illness(name: str, other: str) -> int:
+    """Above 0 where a class's name says that the condition is there, and below where it says that it is not."""
+    words, others = _words(name), _words(other)
+    negated = sum(word in NEGATIONS for word in words) % 2 == 1 or name.endswith(("-", "(-)", "-ve"))
+    for word in list(words):
+        # As in "unhealthy" beside "healthy", and "nontumour" beside anything.
+        stems = [word.removeprefix(prefix) for prefix in NEGATING_PREFIXES if word.startswith(prefix)]
+        if known := [stem for stem in stems if len(stem) > 2 and stem in {*others, *HEALTHY, *ILL}]:
+            words, negated = [*words, *known], not negated
+        elif word.startswith("non") and word not in NEGATIONS | HEALTHY:
+            negated = not negated
+    if not HEALTHY.isdisjoint(words) and not any(len(word) == 1 for word in HEALTHY.intersection(words[1:])):
+        # "Negative control" and "normal, no finding" say one thing twice.
+        return (
+            1
+            if negated and words[0] not in HEALTHY | {"negative", "neg"} and (ILL - {"abnormal"}).isdisjoint(words)
+            else -1
+        )
+    return -2 if negated else int(not ILL.isdisjoint(words))
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", folded(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)))
 
 
 def _class_weights(task: Task, options: DataOptions, held_out_labels: Tensor | None) -> tuple[float, ...] | None:

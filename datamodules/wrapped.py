@@ -47,6 +47,7 @@ class WrappedDataModule(DataOptions):
             clients=[samples.subset(kept) for samples, (kept, _) in zip(data.clients, parts, strict=True)],
             client_tests={c: data.clients[c].subset(held) for c, (_, held) in enumerate(parts) if len(held)},
             test=data.test.head(self.test_samples) if data.test and self.test_samples else data.test,
+            private=self.public != "all",
             whole_test=None if self.test_samples else data.whole_test,
         )
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,12 +11,13 @@ from fl_lightning.datamodules.corpus import Corpus, Source
 from fl_lightning.datamodules.folder_tree import SPLIT_NAMES
 from fl_lightning.datamodules.images.files import ImageFiles
 from fl_lightning.datamodules.options import DataOptions
-from fl_lightning.datamodules.records import Record, corpus_of, folded
+from fl_lightning.datamodules.records import Record, corpus_of
 from fl_lightning.datamodules.tables import cells
 from fl_lightning.datamodules.tables.features import FeatureRows
 from fl_lightning.datamodules.tables.layout import USUAL_NAMES, TableFile, feature_names, roles_of, table_files
 from fl_lightning.datamodules.tables.paths import FileFinder
 from fl_lightning.datamodules.tables.sheet import Row, Sheet, read_sheet
+from fl_lightning.engine.data.identity import canonical_id, folded
 from fl_lightning.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -35,9 +36,9 @@ def table_catalogue(root: Path, options: DataOptions) -> Corpus:
             log.info("The column '%s' is taken as the %s; data.columns.%s sets another, or null.", name, role, role)
     records = _one_spelling(
         [
-            _record(file, sheet, row, own, with_patient=options.patient_ids != "none")
+            _record(file, sheet, row, own, patient)
             for file, sheet, own in zip(files, sheets, roles, strict=True)
-            for row in sheet.rows
+            for row, patient in zip(sheet.rows, _patient_cells(sheet, own, options), strict=True)
         ]
     )
     source: Source
@@ -80,7 +81,16 @@ def _sheets(files: Sequence[TableFile], columns: Mapping[str, str | None], encod
     return [read_sheet(file.path, landmarks, encoding) for file in files]
 
 
-def _record(file: TableFile, sheet: Sheet, row: Row, roles: Mapping[str, int], *, with_patient: bool) -> Record:
+def _patient_cells(sheet: Sheet, roles: Mapping[str, int], options: DataOptions) -> list[str]:
+    if "patient" not in roles or options.patient_ids == "none":
+        return [""] * len(sheet.rows)
+    ids = [row.cells[roles["patient"]] for row in sheet.rows]
+    # One 8.000 is eight thousand, but a column that always ends so is shown with three decimals.
+    has_decimals = options.version > 1 and all(cell.endswith((".000", ",000")) for cell in ids)
+    return [cell[:-4] for cell in ids] if has_decimals else ids
+
+
+def _record(file: TableFile, sheet: Sheet, row: Row, roles: Mapping[str, int], patient: str) -> Record:
     origin = sheet.origin(row)
     given = {role: row.cells[column] for role, column in roles.items()}
     # A finding may be a minus sign.
@@ -93,7 +103,6 @@ def _record(file: TableFile, sheet: Sheet, row: Row, roles: Mapping[str, int], *
     if split is None:
         raise UserError(f"{origin}: the split '{given['split']}' is none of train, val and test")
     try:
-        patient = given.get("patient", "") if with_patient else ""
         return Record(
             origin=origin,
             label=cells.plain(given["label"]),
@@ -125,7 +134,8 @@ def _image_records(
     for record, path in zip(records, paths, strict=True):
         first, _ = distinct.setdefault(os.path.realpath(path), (record, path))
         for role in ("label", "split", "site", "patient"):
-            if folded(getattr(first, role) or "") != folded(getattr(record, role) or ""):
+            spelling = canonical_id if role == "patient" else folded
+            if spelling(getattr(first, role) or "") != spelling(getattr(record, role) or ""):
                 raise UserError(f"the image {path} is listed under two {role}s: at {first.origin}, and {record.origin}")
     if repeats := len(records) - len(distinct):
         log.warning("%d rows repeat an earlier one, and are left out.", repeats)
@@ -137,19 +147,11 @@ def _image_records(
 
 
 def _check_patients(records: Sequence[Record]) -> None:
-    spellings: dict[str, dict[str, str]] = defaultdict(dict)
     for record in records:
         if record.patient is None:
             raise UserError(
                 f"{record.origin} has no patient id, and other rows have; give one, as it decides the split"
             )
-        spellings[record.patient.lstrip("0")].setdefault(record.patient, record.origin)
-    if alike := next((list(origins.values()) for origins in spellings.values() if len(origins) > 1), None):
-        log.warning(
-            "The patient ids at %s and %s differ only in leading zeros, and are taken as two patients. If a"
-            " spreadsheet dropped the zeros, export that column as text.",
-            *alike[:2],
-        )
 
 
 def _check_sites(records: Sequence[Record]) -> None:

@@ -78,8 +78,8 @@ def plain(cell: str) -> str:
 
 
 def identifier(cell: str) -> str:
-    """An id keeps its leading zeros, but not the marks that keep a spreadsheet from dropping them."""
-    if re.fullmatch(r"\d[.,]\d+E\+\d+", cell):
+    """An id or a file's name, without the marks that keep a spreadsheet from dropping its leading zeros."""
+    if (scientific := re.fullmatch(r"\d[.,](\d+)E\+(\d{1,3})", cell)) and len(scientific[1]) < int(scientific[2]):
         raise ValueError("a spreadsheet has rounded its id to a few digits; export that column as text")
     match = re.fullmatch(r"=\"(.*)\"|'(\d+)|(\d+)[.,]0", cell)
     return match[match.lastindex or 0] if match else cell

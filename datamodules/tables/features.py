@@ -12,9 +12,9 @@ from torch import Tensor
 
 from fl_lightning.datamodules.corpus import Split, key_of
 from fl_lightning.datamodules.options import DataOptions
-from fl_lightning.datamodules.records import folded
 from fl_lightning.datamodules.tables import cells
 from fl_lightning.datamodules.tables.sheet import Sheet, column_key
+from fl_lightning.engine.data.identity import folded
 from fl_lightning.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 
 from fl_lightning.datamodules.folder_tree import IMAGE_SUFFIXES, name_of
 from fl_lightning.datamodules.images.dicom import DICOM_SUFFIXES
-from fl_lightning.datamodules.records import folded
+from fl_lightning.engine.data.identity import folded
 
 
 @dataclass(frozen=True)

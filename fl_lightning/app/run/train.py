@@ -49,7 +49,9 @@ def train(configs: Sequence[str], overrides: Sequence[str]) -> None:
 def resume(path: str, configs: Sequence[str], overrides: Sequence[str]) -> None:
     folder = RunFolder.existing(path)
     # A config from before these keys existed belongs to a run that split and read its data in that way.
-    saved = merged([{"data": {"decide_from": "all", "patient_ids": "none"}}, read_yaml(folder.config)])
+    saved = merged([{"data": {"decide_from": "all", "patient_ids": "none", "version": 1}}, read_yaml(folder.config)])
+    if saved["data"]["version"] == 1 and saved["data"].get("positive") is None and folder.summary.exists():
+        saved["data"]["positive"] = folder.read_summary().get("positive")
     config = Config.from_dict(merged([saved, *load_layers(configs, overrides)]))
     for key, before in changed_keys(Config.from_dict(merged([saved])), config).items():
         if not key.startswith(CHANGEABLE_ON_RESUME):
