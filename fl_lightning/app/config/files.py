@@ -15,6 +15,7 @@ import yaml
 
 from fl_lightning.app.config import yaml_text
 from fl_lightning.app.config.schema import SECTIONS, RunSection
+from fl_lightning.app.config.stored import upgraded
 from fl_lightning.errors import UserError, unknown
 from fl_lightning.settings import declared
 
@@ -26,6 +27,8 @@ TEXT_KEYS = re.compile(
     r"|wandb\.(project|entity|name|group)|examine\.client|.*_path|(?!data\.class_weights|callbacks\.\w+$).*_weights"
 )
 """Values that are taken as typed: a folder may be called 2024_01 or 1e5."""
+NAME_LISTS = re.compile(r"data\.(categorical|ignore|ranges\..+)")
+"""Lists of columns or categories, in which `yes` and `no` are words."""
 CALLBACK_SECTIONS = re.compile(r"callbacks\.|audit\.setups\.([^.]+\.)?")
 REFERENCE = re.compile(r"\$\{((\w+)(\.[\w.]+)?)\}")
 
@@ -77,14 +80,20 @@ def _copied(node: Any) -> Any:
     return [_copied(item) for item in node] if isinstance(node, list | tuple) else node
 
 
-def _mind_spelling(node: yaml.Node | None, values: Any, path: Path, prefix: str = "") -> None:
+def _mind_spelling(node: yaml.Node | None, values: Any, path: Path | str, prefix: str = "") -> None:
     """Takes a text key's number as it was typed, and gives notice of a callback that a bare line leaves off."""
     if not isinstance(node, yaml.MappingNode) or not isinstance(values, dict):
         return
-    for name_node, value_node in node.value:
-        name, typed = name_node.value, value_node.value
+    # A key that a merge key brought in comes first, and loses to the mapping's own.
+    for name, value_node in {name_node.value: value_node for name_node, value_node in node.value}.items():
+        typed = value_node.value
+        if name not in values:
+            continue
         if TEXT_KEYS.fullmatch(f"{prefix}{name}") and isinstance(values.get(name), int | float):
             values[name] = typed
+        elif NAME_LISTS.fullmatch(f"{prefix}{name}") and isinstance(values.get(name), list):
+            items = zip(values[name], typed, strict=False)
+            values[name] = [item_node.value if isinstance(item, bool) else item for item, item_node in items]
         elif CALLBACK_SECTIONS.fullmatch(prefix) and typed == "" and values.get(name) is None:
             log.warning("%s: `%s:` has no value, so it is off. Write `%s: {}` to switch it on.", path, name, name)
         _mind_spelling(value_node, values.get(name), path, f"{prefix}{name}.")
@@ -109,19 +118,22 @@ def _parse_value(key: str, text: str) -> Any:
     if not text.strip():
         raise UserError(f"{key}= has no value; write {key}=null to clear it")
     try:
-        return int(text) if text.isdecimal() else _python_or_yaml(text)
+        return int(text) if text.isdecimal() else _python_or_yaml(key, text)
     except (ValueError, yaml.YAMLError) as error:
         raise UserError(f"cannot read the value of {key}, '{text}': {_cause(error)}") from error
 
 
-def _python_or_yaml(text: str) -> Any:
+def _python_or_yaml(key: str, text: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             value = ast.literal_eval(text)
         # JSON has just the types that a config may hold: no sets, bytes or complex numbers.
         return json.loads(json.dumps(value))
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return yaml_text.load(text)[0]
+        value, node = yaml_text.load(text)
+    line = _copied({key: value})
+    _mind_spelling(yaml.MappingNode("", [(yaml.ScalarNode("", key), node)] if node else []), line, "an override")
+    return line[key]
 
 
 def merged(layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -177,7 +189,7 @@ def _key_named_by(value: Any) -> str | None:
 
 
 def load_layers(configs: Sequence[str], overrides: Sequence[str]) -> list[dict[str, Any]]:
-    return [*(read_yaml(find_config(name)) for name in configs), *map(parse_override, overrides)]
+    return [*(upgraded(read_yaml(find_config(name))) for name in configs), *map(parse_override, overrides)]
 
 
 def to_yaml(config: Mapping[str, Any]) -> str:

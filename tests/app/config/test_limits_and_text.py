@@ -103,3 +103,10 @@ def test_json_at_the_limit_is_read():
     text = '{"a":' * 50 + "1" + "}" * 50
     Path("deep.json").write_text(text)
     assert read_json(Path("deep.json")) == json.loads(text)
+
+
+def test_yes_and_no_are_words_in_a_list_of_categories():
+    Path("mine.yaml").write_text("data:\n  ranges: {smoker: [yes, no], age: [0, 1e2]}\n")
+    found = merged(load_layers(["mine.yaml"], ["data.ranges.pump=[On, Off]", "data.ignore=[no, name]"]))
+    ranges = {"smoker": ["yes", "no"], "age": [0, 100], "pump": ["On", "Off"]}
+    assert found["data"] == {"ranges": ranges, "ignore": ["no", "name"]}
