@@ -10,7 +10,7 @@ import torch
 
 from fl_lightning.datamodules.corpus import Corpus, Split
 from fl_lightning.datamodules.images import storage
-from fl_lightning.datamodules.images.arrays import ImageArrays, channels_last
+from fl_lightning.datamodules.images.arrays import ImageArrays, channels_last, check_sizes
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.datamodules.records import patient_number, respelled_ids
 from fl_lightning.datamodules.splitting import fitted, read
@@ -65,6 +65,7 @@ def load_arrays(path: Path, cache: str) -> dict[str, np.ndarray]:
     try:
         with zipfile.ZipFile(path) as archive:
             members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+            check_sizes(archive, members, path)
             return {member.filename.removesuffix(".npy"): _array(archive, member, path, cache) for member in members}
     except UserError:
         raise

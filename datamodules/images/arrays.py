@@ -1,6 +1,7 @@
 """Arrays of images as a source of examples."""
 
 import math
+import zipfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,12 +12,13 @@ import torch
 from torch import Tensor
 
 from fl_lightning.datamodules.corpus import Split, key_of
-from fl_lightning.datamodules.images.pixels import BYTE_RANGE, Pixels, Range, extent, to_bytes, usual_range
+from fl_lightning.datamodules.images.pixels import BYTE_RANGE, MAX_PIXELS, Pixels, Range, extent, to_bytes, usual_range
 from fl_lightning.datamodules.images.reading import ImageReading, fit_ranges, report_faults
 from fl_lightning.datamodules.images.storage import CHUNK_VALUES, file_identity, stored
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.errors import UserError
+from fl_lightning.files import unpacking_limit
 
 SAMPLE = 1000
 """How many held-out images are looked at to find the scale."""
@@ -96,6 +98,22 @@ class ImageArrays:
         low, high = min(float(array.min()) for array in self.arrays), max(float(array.max()) for array in self.arrays)
         holding = [(start, end) for start, end in ((0, 1), (-1, 1), BYTE_RANGE) if start <= low and high <= end]
         return holding[0] if holding else (min(low, 0), max(high, low + 1))
+
+
+def check_sizes(archive: zipfile.ZipFile, members: Sequence[zipfile.ZipInfo], path: Path) -> None:
+    """Refuses a `.npz` file by its arrays' headers, before any of them is unpacked."""
+    if (size := sum(member.file_size for member in members)) > unpacking_limit(path):
+        raise UserError(f"{path} unpacks to {size / 2**30:.1f} GiB, too much for its size; save it with numpy.savez")
+    for member in members:
+        with archive.open(member) as file:
+            is_first_version = np.lib.format.read_magic(file) == (1, 0)
+            read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+            shape, _, dtype = read(file)
+            held = member.file_size - file.tell()
+        if math.prod(sorted(shape[1:])[-2:]) > MAX_PIXELS:
+            raise UserError(f"{path}: {member.filename} of shape {shape} is above the limit of {MAX_PIXELS:,} pixels")
+        if not dtype.hasobject and math.prod(shape) * max(dtype.itemsize, 1) != held:
+            raise UserError(f"{path} is damaged: {member.filename} has {held:,} bytes for the shape {shape}")
 
 
 def channels_last(images: np.ndarray, path: Path) -> np.ndarray:

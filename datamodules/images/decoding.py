@@ -1,19 +1,28 @@
 """Decodes one image file to its upright values."""
 
+import math
+import re
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from fl_lightning.datamodules.images.dicom import is_dicom, read_dicom
-from fl_lightning.datamodules.images.pixels import BYTE_RANGE, Pixels, check_pixel_count
+from fl_lightning.datamodules.images.frames import MAX_CHANNELS, PNG_START, check_frame
+from fl_lightning.datamodules.images.pixels import BYTE_RANGE, MAX_PIXELS, Pixels, check_pixel_count
 from fl_lightning.errors import UserError
 
 FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 """Pillow goes by a file's content, and would hand some other formats to outside programs."""
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-PNG_START = b"\x89PNG"
+TIFF_STREAM_CODECS = re.compile(r"NONE|LZW|(ADOBE_)?DEFLATE|PIXTIFF|PACKBITS|LZMA|ZSTD.*")
+"""Their output is cut at the size that the header gives."""
+TIFF_FRAME_CODECS = re.compile(r"(ALT_)?JPEG(_LOSSY)?|(APERIO_JP|JPEG_?)2000.*|PNG")
+"""Each of their strips or tiles states a size of its own."""
+ANY_TILE = 4096**2
+"""A small image may have tiles of so many pixels."""
 
 
 def decode(path: Path) -> Pixels:
@@ -54,12 +63,34 @@ def _deep_tiff(path: Path) -> Pixels | None:
 
     with tifffile.TiffFile(path) as tiff:
         page = tiff.pages.first
+        _check_tiff_size(page)
         if not isinstance(page.bitspersample, int) or page.bitspersample <= 8:
             return None
-        check_pixel_count(page.imagewidth, page.imagelength)
+        _check_tiff_frames(page)
         values = np.moveaxis(page.asarray(), page.axes.index("S"), -1) if "S" in page.axes else page.asarray()
         values = _upright(values, int(page.tags.valueof("Orientation", 1)))
         return _deep(values, page.bitspersample, inverted=page.photometric == tifffile.PHOTOMETRIC.MINISWHITE)
+
+
+def _check_tiff_size(page: Any) -> None:
+    """Decoders take memory for a whole tile, however little of it the image fills."""
+    check_pixel_count(page.imagewidth, page.imagelength)
+    if page.tilewidth * page.tilelength > max(ANY_TILE, 4 * page.imagewidth * page.imagelength):
+        raise ValueError(f"its tiles of {page.tilewidth}x{page.tilelength} px are far larger than the image")
+    if max(page.size, math.prod(page.chunks)) > MAX_CHANNELS * MAX_PIXELS:
+        raise ValueError(f"its channels and slices are above the limit of {MAX_CHANNELS * MAX_PIXELS:,} values")
+
+
+def _check_tiff_frames(page: Any) -> None:
+    codec = getattr(page.compression, "name", str(page.compression))
+    if TIFF_STREAM_CODECS.fullmatch(codec):
+        return
+    if not TIFF_FRAME_CODECS.fullmatch(codec):
+        raise ValueError(f"it is compressed by {codec}; save it with Deflate or LZW")
+    width, height = page.tilewidth or page.imagewidth, page.tilelength or page.rowsperstrip
+    for frame, _ in page.parent.filehandle.read_segments(page.dataoffsets, page.databytecounts):
+        if frame:
+            check_frame((page.jpegheader or b"") + frame, width, height, may_be_smaller=True)
 
 
 def _deep(values: np.ndarray, bits: int = 16, *, inverted: bool = False) -> Pixels:

@@ -1,15 +1,22 @@
 """Reads DICOM files through pydicom."""
 
+import io
+import math
 import warnings
+import zlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fl_lightning.datamodules.images.frames import check_frame
 from fl_lightning.datamodules.images.pixels import BYTE_RANGE, Pixels, check_pixel_count
 from fl_lightning.errors import UserError
+from fl_lightning.files import unpacking_limit
 
 DICOM_SUFFIXES = {".dcm", ".dicom", ".dic", ".ima"}
+HEADER_BYTES = 2**20
+"""What a deflated file may hold beside its pixels, on top of 20 times its own size."""
 
 
 def is_dicom(path: Path) -> bool:
@@ -59,27 +66,64 @@ def read_dicom(path: Path) -> Pixels:
 def _dataset(path: Path, **options: Any) -> Any:
     import pydicom
 
+    _check_inflated_size(path)
     return pydicom.dcmread(path, force=True, **options)
+
+
+def _check_inflated_size(path: Path) -> None:
+    """pydicom inflates a deflated file whole, before it reads any of its header."""
+    from pydicom import filereader, uid
+
+    with path.open("rb") as file:
+        filereader.read_preamble(file, force=True)
+        meta = filereader.read_dataset(file, False, True, stop_when=lambda tag, *_: tag.group != 2)
+        if meta.get("TransferSyntaxUID") != uid.DeflatedExplicitVRLittleEndian:
+            return
+        deflated = file.read()
+    allowed, inflater = HEADER_BYTES + 20 * len(deflated), zlib.decompressobj(-zlib.MAX_WBITS)
+    start = inflater.decompress(deflated, allowed)
+    if inflater.eof:
+        return
+    header = filereader.read_dataset(io.BytesIO(start), False, True, stop_when=lambda tag, *_: tag.group > 0x28)
+    factors = ("Rows", "Columns", "SamplesPerPixel", "NumberOfFrames", "BitsAllocated")
+    pixel_bytes = math.prod(int(header.get(name) or 1) for name in factors) // 8
+    allowed, size = min(allowed + pixel_bytes, unpacking_limit(path)), len(start)
+    while size <= allowed and (piece := inflater.decompress(inflater.unconsumed_tail, len(start))):
+        size += len(piece)
+    if size > allowed:
+        raise ValueError(f"it inflates to more than {allowed // 2**20} MiB, too much for its header and its size")
 
 
 def _first_frame(dataset: Any) -> np.ndarray:
     """Archives often compress by lossless JPEG or JPEG-LS, for which pydicom brings no decoder."""
     import imagecodecs
-    from pydicom import encaps, pixels, uid
+    from pydicom import pixels, uid
 
     syntax = dataset.file_meta.TransferSyntaxUID
+    if syntax not in (*uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes, *uid.JPEG2000TransferSyntaxes):
+        return pixels.pixel_array(dataset, index=0)
+    frame = _keep_first_frame(dataset)
+    check_frame(frame, dataset.Columns, dataset.Rows)
     if syntax not in (uid.JPEGLossless, uid.JPEGLosslessSV1, *uid.JPEGLSTransferSyntaxes):
         return pixels.pixel_array(dataset, index=0)
-    frame = encaps.get_frame(dataset.PixelData, 0, number_of_frames=int(dataset.get("NumberOfFrames") or 1))
     is_jpeg_ls = syntax in uid.JPEGLSTransferSyntaxes
     stored = imagecodecs.jpegls_decode(frame) if is_jpeg_ls else imagecodecs.jpeg8_decode(frame)
-    if stored.shape[:2] != (dataset.Rows, dataset.Columns):
-        raise ValueError(f"its frame has the shape {stored.shape}, unlike its header")
     if dataset.PhotometricInterpretation == "YBR_FULL":
         return pixels.convert_color_space(stored, "YBR_FULL", "RGB")
     # The codecs know no sign, so the highest stored bit is read as one.
     sign = 2 ** (dataset.BitsStored - 1)
     return (stored.astype(np.int32) + sign) % (2 * sign) - sign if dataset.PixelRepresentation else stored
+
+
+def _keep_first_frame(dataset: Any) -> bytes:
+    """Drops the other compressed frames, so that no offset table can lead a decoder to one that was not checked."""
+    from pydicom import encaps
+
+    frame = encaps.get_frame(dataset.PixelData, 0, number_of_frames=int(dataset.get("NumberOfFrames") or 1))
+    dataset.PixelData, dataset.NumberOfFrames = encaps.encapsulate([frame]), 1
+    for name in ("ExtendedOffsetTable", "ExtendedOffsetTableLengths"):
+        dataset.pop(name, None)
+    return frame
 
 
 def _lift_frame_settings(dataset: Any) -> None:

@@ -4,7 +4,7 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,9 @@ import charset_normalizer
 
 from fl_lightning.datamodules.records import folded
 from fl_lightning.datamodules.tables.cells import WorkbookNumber
+from fl_lightning.datamodules.tables.workbook import read_workbook
 from fl_lightning.errors import UserError, unknown
+from fl_lightning.files import unpacking_limit
 
 WORKBOOK_SUFFIXES = {".ods", ".xls", ".xlsb", ".xlsm", ".xlsx"}
 TABLE_SUFFIXES = {".csv", ".tsv", *WORKBOOK_SUFFIXES}
@@ -21,6 +23,8 @@ ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 SEPARATORS = ",;\t|"
 TITLE_ROWS = 50
 """How far down the header may be."""
+MAX_PADDING = 10_000_000
+"""How many empty cells may be added to rows that are shorter than their header."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,15 @@ class Sheet:
     def keys(self) -> list[str]:
         return [column_key(name) for name in self.header]
 
+    @cached_property
+    def _columns(self) -> dict[str, list[int]]:
+        columns: dict[str, list[int]] = {}
+        for index, key in enumerate(self.keys):
+            columns.setdefault(key, []).append(index)
+        return columns
+
     def find(self, name: str) -> int | None:
-        found = [index for index, key in enumerate(self.keys) if key == column_key(name)]
+        found = self._columns.get(column_key(name), [])
         if len(found) > 1:
             raise UserError(f"{self.path} has {len(found)} columns named '{name}'; keep one")
         return found[0] if found else None
@@ -66,7 +77,7 @@ def read_sheet(path: Path, landmarks: Sequence[str], encoding: str | None = None
     """The table whose header names one of `landmarks`. That tells the header from a title, and the separator."""
     try:
         grids = _workbook_grids(path) if path.suffix.lower() in WORKBOOK_SUFFIXES else _text_grids(path, encoding)
-        tops = {name: list(itertools.islice(rows, TITLE_ROWS)) for name, rows in grids.items()}
+        tops = _tops(grids, landmarks)
         headers = {name: header for name, top in tops.items() if (header := _header(top, landmarks))}
         if not headers:
             raise _no_header(path, landmarks, [row for top in tops.values() for row in top])
@@ -77,14 +88,29 @@ def read_sheet(path: Path, landmarks: Sequence[str], encoding: str | None = None
             )
         name = max(headers, key=lambda name: _width(headers[name]))
         header = headers[name]
-        rows = [row for row in (*tops[name], *grids[name]) if row.number > header.number]
+        rows = [row for row in (*tops[name], *grids[name]) if row.number > header.number and any(row.cells)]
     except OSError as error:
         raise UserError(f"cannot read the table {path}: {error.strerror or error}") from error
     except csv.Error as error:
         raise UserError(f"cannot read the table {path}: {error}; is a quotation mark not closed?") from error
-    if not (body := list(_body(rows, header, path))):
+    if in_workbook:
+        header = _padded(header, max(len(row.cells) for row in (header, *rows)))
+    if not (body := list(_body(rows, header, path, in_workbook=in_workbook))):
         raise UserError(f"the table {path} has no rows below its header")
     return Sheet(path, header.cells, body, None if in_workbook else name)
+
+
+def _tops(grids: Mapping[str, Iterator[Row]], landmarks: Sequence[str]) -> dict[str, list[Row]]:
+    """Each grid's first rows. Under a wrong separator, a wide table's line is one cell, and too long for `csv`."""
+    tops, errors = {}, []
+    for name, rows in grids.items():
+        try:
+            tops[name] = list(itertools.islice(rows, TITLE_ROWS))
+        except csv.Error as error:
+            errors.append(error)
+    if errors and not any(_header(top, landmarks) for top in tops.values()):
+        raise errors[0]
+    return tops
 
 
 def _text_grids(path: Path, encoding: str | None) -> dict[str, Iterator[Row]]:
@@ -109,25 +135,23 @@ def _text_grids(path: Path, encoding: str | None) -> dict[str, Iterator[Row]]:
 
 def _workbook_grids(path: Path) -> dict[str, Iterator[Row]]:
     """Each visible sheet's rows."""
-    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
-
+    memory = unpacking_limit(path)
     try:
-        with path.open("rb") as file:
-            book = CalamineWorkbook.from_filelike(file)
-        names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
-        grids = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in names}
-    except CalamineError as error:
+        sheets = read_workbook(path, memory)
+    except MemoryError:
+        raise UserError(
+            f"the workbook {path} takes more than {memory // 2**20} MiB to read, too much for its size. Delete any"
+            " stray cell far from the table (Ctrl+End goes to a sheet's last cell), or save the table as CSV"
+        ) from None
+    except ValueError as error:
         raise UserError(f"cannot read the workbook {path}: {error}") from error
-    return {
-        name: (Row(number, [_cell_text(value) for value in values]) for number, values in enumerate(grid, 1))
-        for name, grid in grids.items()
-    }
+    return {name: (Row(number, list(map(_cell_text, row))) for number, row in rows) for name, rows in sheets.items()}
 
 
-def _cell_text(value: object) -> str:
+def _cell_text(value: float | str) -> str:
     if isinstance(value, float):
         return WorkbookNumber(int(value) if value.is_integer() else value)
-    return str(value).strip()
+    return value.strip()
 
 
 def _width(row: Row) -> int:
@@ -149,18 +173,24 @@ def _no_header(path: Path, landmarks: Sequence[str], rows: Sequence[Row]) -> Use
     return UserError(f"{path}, row {widest.number}: {problem} (data.columns names the columns, in a header row)")
 
 
-def _body(rows: Sequence[Row], header: Row, path: Path) -> Iterator[Row]:
+def _body(rows: Sequence[Row], header: Row, path: Path, *, in_workbook: bool) -> Iterator[Row]:
     """The rows that hold data, each as wide as the header."""
     width = len(header.cells)
+    given = sum(len(row.cells) for row in rows)
+    if len(rows) * width > MAX_PADDING + 10 * given:
+        raise UserError(f"{path} is {width:,} columns wide, and its rows are far shorter; delete the stray cells")
     for row in rows:
         if any(row.cells[width:]):
             raise UserError(
                 f"{path}, row {row.number} has {len(row.cells)} cells, and the header {width}; a cell that holds the"
                 " separator needs quotation marks"
             )
-        if len(row.cells) < width and row.cells and "\n" in row.cells[-1]:
+        if not in_workbook and len(row.cells) < width and "\n" in row.cells[-1]:
             raise UserError(f"{path}, row {row.number} runs on over the next lines; is a quotation mark not closed?")
-        cells = [*row.cells[:width], *[""] * (width - len(row.cells))]
         # Exports that were pasted together repeat their header.
-        if any(cells) and cells != header.cells:
-            yield Row(row.number, cells)
+        if (padded := _padded(row, width)).cells != header.cells:
+            yield padded
+
+
+def _padded(row: Row, width: int) -> Row:
+    return Row(row.number, [*row.cells[:width], *[""] * (width - len(row.cells))])
