@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fl_lightning import AttackResult, Contract, FederatedCallback, RunError, Setup, Stage, Turn, UserError
+from fl_lightning import AttackResult, Commit, Contract, FederatedCallback, RunError, Setup, Stage, Turn, UserError
 from fl_lightning.recording.format import Entry, State, digest_of
 from fl_lightning.recording.recorder import Recorder, copied
 
@@ -17,7 +17,7 @@ from fl_lightning.recording.recorder import Recorder, copied
 class RecordUpdates(FederatedCallback):
     """Records each client's weights after local training, before any defence changes the upload.
 
-    `examine` with the run's config applies those defences again, with the same random draws.
+    `examine` with the run's config applies those defences again.
 
     Args:
         folder: A new folder for the recording.
@@ -69,6 +69,9 @@ class RecordUpdates(FederatedCallback):
             self._recorder.write(entry, received, self._state(turn.trained, turn), overwrite=True)
         except OSError as error:
             raise RunError(f"cannot write to the recording {self.folder}: {error}") from error
+
+    def on_commit(self, commit: Commit) -> None:
+        self._recorder.keep_only(commit.round, map(str, commit.cohort))
 
     def _state(self, vector: Tensor, turn: Turn) -> State:
         return copied(self._setup.layout.named(vector[turn.layout.injected_size :]))

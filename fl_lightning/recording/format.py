@@ -2,7 +2,8 @@
 
     manifest.json                       the format and its version
     broadcasts/DIGEST.safetensors       a model that the server sent, named by its content
-    round_00001/CLIENT.safetensors      one client's update, with its `Entry` in the header
+    round_00001/CLIENT.safetensors      one client's update, with its `Entry` and its digest in the header
+    receipts/round_00001/CLIENT         empty; it says that this update was written, and so tells when it is lost
 
 No file is ever added to, so several sites can write at once without a lock, and their folders can be copied together.
 """
@@ -23,11 +24,12 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from fl_lightning.errors import UserError
+from fl_lightning.files import read_json
 
 State = dict[str, Tensor]
 
 MANIFEST, FORMAT, VERSION = "manifest.json", "fl-lightning recording", 1
-PARTIAL = ".part"
+PARTIAL, RECEIPTS = ".part", "receipts"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,15 +84,23 @@ def broadcast_path(folder: Path, digest: str) -> Path:
     return folder / "broadcasts" / f"{digest}.safetensors"
 
 
+def round_path(folder: Path, round: int) -> Path:
+    return folder / f"round_{round:05}"
+
+
 def update_path(folder: Path, round: int, client: str) -> Path:
     """A client's name is the user's text: it may hold a slash, or differ from another only in case."""
     plain = re.sub(r"[^a-z0-9_-]+", "_", client.lower())[:60]
     suffix = "" if plain == client else f".{hashlib.sha256(ascii(client).encode()).hexdigest()[:8]}"
-    return folder / f"round_{round:05}" / f"client_{plain}{suffix}.safetensors"
+    return round_path(folder, round) / f"client_{plain}{suffix}.safetensors"
 
 
-def digest_of(state: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256()
+def receipt_path(update: Path) -> Path:
+    return update.parent.parent / RECEIPTS / update.parent.name / update.stem
+
+
+def digest_of(state: Mapping[str, Tensor], entry: str = "") -> str:
+    digest = hashlib.sha256(entry.encode())
     for name, tensor in state.items():
         digest.update(repr((name, tensor.dtype, tuple(tensor.shape))).encode())
         digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
@@ -100,6 +110,12 @@ def digest_of(state: Mapping[str, Tensor]) -> str:
 def write_state(path: Path, state: State, **header: str) -> None:
     # safetensors sorts the names, and arrays that came without any are known by their order alone.
     write_atomically(path, safetensors.torch.save(state, {"order": json.dumps(list(state)), **header}))
+
+
+def write_update(path: Path, entry: Entry, sent: State) -> None:
+    text = entry.as_json()
+    write_state(path, sent, entry=text, digest=digest_of(sent, text))
+    write_atomically(receipt_path(path), b"")
 
 
 def read_header(path: Path) -> dict[str, str]:
@@ -133,10 +149,10 @@ def write_manifest(folder: Path) -> None:
 
 def check_manifest(folder: Path) -> None:
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"{folder} is not a recording: it has no readable {MANIFEST}") from error
-    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        manifest = read_json(folder / MANIFEST)
+    except UserError as error:
+        raise UserError(f"{folder} is not a recording, or is damaged: {error}") from error
+    if manifest.get("format") != FORMAT:
         raise UserError(f"{folder} is not a recording: its {MANIFEST} belongs to something else")
     if manifest.get("version") != VERSION:
         raise UserError(

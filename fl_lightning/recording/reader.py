@@ -9,16 +9,14 @@ from os import PathLike
 from pathlib import Path
 from typing import Self
 
-from safetensors import SafetensorError
-
 from fl_lightning.errors import UserError
-from fl_lightning.recording import format as files
+from fl_lightning.recording import format as files, integrity
 from fl_lightning.recording.format import Entry, State
 from fl_lightning.recording.state_files import load_state
 
 log = logging.getLogger(__name__)
 
-UNREADABLE = (OSError, KeyError, ValueError, SafetensorError)
+MOST_GAPS = 5
 PAIR = "0"
 """In place of a broadcast's digest, for two files that were saved by hand."""
 
@@ -36,31 +34,34 @@ class Update:
 
 @dataclass(frozen=True)
 class Recording:
-    """The updates of a recording, in the order of their rounds and clients."""
+    """The updates of a recording.
+
+    Args:
+        updates: In the order of their rounds and clients.
+        gaps: What it lacks, or seems to. An attack that finds nothing in the rest then shows nothing.
+    """
 
     updates: Sequence[Update]
+    gaps: Sequence[str] = ()
 
     @classmethod
     def open(cls, folder: str | PathLike[str]) -> Self:
-        """Checks that every file is whole. A last round that is not is skipped, with a notice."""
+        """Refuses a damaged file, and gives notice of missing ones. A last round that lacks some is skipped."""
         folder = Path(folder).expanduser()
         files.check_manifest(folder)
-        numbered = [path for path in folder.iterdir() if re.fullmatch(r"round_\d+", path.name) and path.is_dir()]
-        numbered.sort(key=lambda path: int(path.name.removeprefix("round_")))
-        rounds: list[list[Update]] = []
-        for path in numbered:
-            updates, damage = _read_round(folder, path)
-            if path is not numbered[-1]:
-                if damage:
-                    raise UserError(f"the recording is damaged: {damage}")
-                rounds.append(updates)
-            elif torn := damage or _unfinished(path, updates, rounds):
-                log.warning("the last round of %s, %s, is torn and is skipped: %s.", folder, path.name, torn)
-            else:
-                rounds.append(updates)
-        if not any(rounds):
+        entries = integrity.verified_entries(folder)
+        if not entries:
             raise UserError(f"the recording {folder} holds no whole round")
-        return cls([update for updates in rounds for update in updates])
+        gaps, rounds = integrity.gaps_in(folder, entries), {entry.round for entry in entries.values()}
+        for gap in gaps[:MOST_GAPS]:
+            log.warning("the recording %s is not whole: %s.", folder, gap.text)
+        if len(rounds) > 1 and any(gap.round == max(rounds) for gap in gaps):
+            torn = files.round_path(folder, max(rounds))
+            log.warning("the last round of %s, %s, is torn and is skipped.", folder, torn.name)
+            entries = {file: entry for file, entry in entries.items() if file.parent != torn}
+        updates = [_update(folder, file, entry) for file, entry in entries.items()]
+        updates.sort(key=lambda update: (update.entry.round, natural_order(update.entry.client)))
+        return cls(updates, [gap.text for gap in gaps[:MOST_GAPS]])
 
     @classmethod
     def of_pair(cls, before: str | PathLike[str], after: str | PathLike[str]) -> Self:
@@ -84,39 +85,11 @@ def natural_order(name: str) -> list[tuple[int, str]]:
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", name)]
 
 
-def _read_round(folder: Path, path: Path) -> tuple[list[Update], str | None]:
-    """The round's updates, or what is wrong with it."""
-    updates = []
-    for file in path.glob("client_*.safetensors"):
-        reading = file
-        try:
-            entry = Entry.from_json(files.read_header(file)["entry"])
-            reading = files.broadcast_path(folder, entry.broadcast)
-            files.read_header(reading)
-        except UNREADABLE as error:
-            return [], f"cannot read {reading} ({' '.join(str(error).split())[:200]})"
-        updates.append(Update(entry, partial(_read, reading), partial(_read, file), str(reading), str(file)))
-    return sorted(updates, key=lambda update: natural_order(update.entry.client)), None
-
-
 def _read(path: Path) -> State:
-    try:
+    with integrity.reading(path):
         return files.read_state(path)
-    except UNREADABLE as error:
-        raise UserError(f"cannot read {path}: {error}") from error
 
 
-def _unfinished(path: Path, updates: Sequence[Update], earlier: Sequence[Sequence[Update]]) -> str | None:
-    """Why the last round seems to have been cut short."""
-    for leftover in path.glob(f"*{files.PARTIAL}"):
-        if not path.joinpath(leftover.stem).with_suffix("").exists():
-            return f"{leftover.name} was never finished"
-    if not updates:
-        return "it is empty"
-    if (cohort := updates[0].entry.cohort) is not None:
-        return f"it has {len(updates)} of {cohort} updates" if len(updates) < cohort else None
-    cohorts = {frozenset(update.entry.client for update in before) for before in earlier}
-    present = {update.entry.client for update in updates}
-    if len(cohorts) == 1 and present < (usual := next(iter(cohorts))):
-        return f"client {min(usual - present)} is in every other round, and not in this one"
-    return None
+def _update(folder: Path, file: Path, entry: Entry) -> Update:
+    broadcast = files.broadcast_path(folder, entry.broadcast)
+    return Update(entry, partial(_read, broadcast), partial(_read, file), str(broadcast), str(file))

@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
@@ -98,7 +98,14 @@ class Recorder:
             )
         if not (broadcast := files.broadcast_path(self.folder, entry.broadcast)).exists():
             files.write_state(broadcast, received)
-        files.write_state(path, sent, entry=entry.as_json())
+        files.write_update(path, entry, sent)
+
+    def keep_only(self, round: int, clients: Iterable[str]) -> None:
+        """Drops the round's other updates. A round that is played again after a stop may draw other clients."""
+        kept = {files.update_path(self.folder, round, client) for client in clients}
+        for path in set(files.round_path(self.folder, round).glob("*.safetensors")) - kept:
+            files.receipt_path(path).unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
 
     def _open(self) -> None:
         if (self.folder / files.MANIFEST).exists():

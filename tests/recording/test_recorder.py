@@ -70,15 +70,14 @@ def test_slips_are_refused_and_nothing_is_overwritten():
     assert same(Recording.open("rec").updates[0].sent(), state(10))
 
 
-@pytest.mark.parametrize("tear", ["cut short", "missing", "partial", "no broadcast"])
+@pytest.mark.parametrize("tear", ["missing", "partial"])
 def test_a_torn_last_round_is_skipped_with_a_notice(tear, caplog):
     record(rounds=3)
-    last = Recording.open("rec").updates[-1]
-    path = Path(last.before_source if tear == "no broadcast" else last.source)
+    path = Path(Recording.open("rec").updates[-1].source)
     content = path.read_bytes()
     path.unlink()
-    if tear in ("cut short", "partial"):
-        Path(f"{path}.12345678.part" if tear == "partial" else path).write_bytes(content[:-5])
+    if tear == "partial":
+        Path(f"{path}.12345678.part").write_bytes(content[:-5])
     assert [update.entry.round for update in Recording.open("rec").updates] == [1, 1, 2, 2]
     assert "round_00003, is torn and is skipped" in caplog.text
 

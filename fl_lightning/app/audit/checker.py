@@ -9,6 +9,7 @@ from typing import Any
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fl_lightning.app.audit.columns import Sections, build
+from fl_lightning.app.audit.verdicts import NothingToAttackError
 from fl_lightning.app.config.schema import Config, values_of
 from fl_lightning.app.run import assembly
 from fl_lightning.engine.data.federated import FederatedData
@@ -55,7 +56,7 @@ class Checker:
         try:
             Composition(build(self.config, sections))
         except NotApplicableError:
-            return NotApplicableError("the defence takes away what this attack needs")
+            return NothingToAttackError("the defence takes away what this attack needs")
         return None
 
     def refusal(self, sections: Mapping[str, Any]) -> UserError | None:

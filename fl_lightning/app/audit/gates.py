@@ -1,6 +1,7 @@
 """`--fail-if`: conditions on one set-up. What was not measured, or not attacked, meets them."""
 
 import difflib
+import logging
 import math
 import operator
 import re
@@ -16,24 +17,31 @@ from fl_lightning.app.config.schema import Config, shipped_callbacks
 from fl_lightning.app.reports import evidence, words
 from fl_lightning.errors import RunError, UserError
 
+log = logging.getLogger(__name__)
+
 _COMPARISON = re.compile(r"\s*([^<>=]*[^<>=\s])\s*(<=|>=|<|>)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
 _OPERATORS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 OF_THE_ROW = ("epsilon", "accuracy")
+SEEDED = "its noise follows the seed, so its epsilon holds against nobody who has the config; drop secure_noise: false"
 
 
 @dataclass(frozen=True)
 class Condition:
-    """One `--fail-if`. `breach` says how a row meets it, or gives None."""
+    """One `--fail-if`. `test` says how a row that was measured meets it, or gives None."""
 
     text: str
-    breach: Callable[[Row], str | None]
+    test: Callable[[Row], str | None]
     metric: str | None = None
     """The logged metric that it compares, if it does."""
     wanted: str = ""
     """What must hold instead, in plain words."""
     epsilon: float | None = None
     """The epsilon that it names, if it does."""
+
+    def breach(self, row: Row) -> str | None:
+        """A set-up that failed, or whose recording is not whole, passes no gate."""
+        return row.get("failure") or self.test(row)
 
     def __call__(self, row: Row) -> bool:
         return self.breach(row) is not None
@@ -71,6 +79,9 @@ def parse_conditions(texts: Sequence[str], config: Config, columns: Sequence[str
 
 
 def enforce(conditions: Sequence[Condition], row: Row) -> None:
+    """Says which attacks did not run, with or without a condition, and raises if one is met."""
+    for cause in evidence.causes(row["cells"]):
+        log.warning("no verdict on '%s' from %s", row["label"], cause)
     if met := {condition.text: why for condition in conditions if (why := condition.breach(row)) is not None}:
         reasons = "".join(f"\n  {text}: {why}" for text, why in met.items())
         raise RunError(f"'{row['label']}' meets, or could not be measured for, --fail-if {', '.join(met)}{reasons}")
@@ -84,9 +95,8 @@ def _any_leak(row: Row) -> str | None:
     cells = row["cells"]
     if all(cell["verdict"] == DOES_NOT_APPLY for cell in cells.values()):
         return "no attack applies, so nothing was attacked"
-    return (
-        "; ".join(_described(name, cell) for name, cell in cells.items() if cell["verdict"] in (LEAKS, FAILED)) or None
-    )
+    breached = {name: cell for name, cell in cells.items() if cell["verdict"] == LEAKS} | evidence.not_run(cells)
+    return "; ".join(_described(name, cell) for name, cell in breached.items()) or None
 
 
 def _leak_in(column: str, row: Row) -> str | None:
@@ -108,10 +118,10 @@ def _leak_in(column: str, row: Row) -> str | None:
 
 
 def _unproven(row: Row) -> str | None:
-    if row.get("failure") or not guarantees(row):
+    if not guarantees(row):
         sentences = [statement["sentence"] for statement in evidence.statements(row)]
-        return row.get("failure") or " ".join(sentences) or "it makes no privacy statement"
-    return None
+        return " ".join(sentences) or "it makes no privacy statement"
+    return SEEDED if evidence.is_seeded(row) else None
 
 
 def _compare(name: str, breaches: Callable[[float, float], bool], limit: float, row: Row) -> str | None:
@@ -120,10 +130,23 @@ def _compare(name: str, breaches: Callable[[float, float], bool], limit: float, 
     for run in runs:
         value = run.get(name) if name in OF_THE_ROW else run["metrics"].get(name)
         seed = f" with seed {run['seed']}" if len(runs) > 1 else ""
-        if not isinstance(value, int | float):
+        if not isinstance(value, int | float) or math.isnan(value):
             nearest = [] if name in run["metrics"] else difflib.get_close_matches(name, run["metrics"], 1, 0.8)
             hint = f"; did you mean {nearest[0]}?" if nearest else ""
             return f"no epsilon is proven{seed}" if name == "epsilon" else f"{name} was not measured{seed}{hint}"
         if breaches(value, limit):
             return f"{name} is {value:.6g}{seed}"
-    return None
+    return _doubt_about(name, row)
+
+
+def _doubt_about(metric: str, row: Row) -> str | None:
+    """A callback logs its figure also where its statement proves nothing, or its attack has no verdict."""
+    key, _, rest = metric.partition("/")
+    if rest == "epsilon":
+        own = [statement for statement in evidence.statements(row) if statement.get("callback") == key]
+        if not own or not all(statement["proven"] for statement in own):
+            return " ".join([f"{metric} is not proven.", *(statement["sentence"] for statement in own)])
+    if "epsilon" in (metric, rest) and evidence.is_seeded(row):
+        return SEEDED
+    cells = {name: cell for name, cell in row.get("cells", {}).items() if cell.get("attack") == key}
+    return "; ".join(_described(name, cell) for name, cell in cells.items() if cell["verdict"] == FAILED) or None

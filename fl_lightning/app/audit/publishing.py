@@ -134,5 +134,6 @@ def _brief(row: Mapping[str, Any]) -> str:
         by_verdict.setdefault(cell["verdict"], []).append(name)
     lines = [f"{word}: {', '.join(names)}" for word, names in by_verdict.items() if word != verdicts.FAILED]
     if verdicts.FAILED in by_verdict:
-        lines.append(f"failed: {row['failure'] or ', '.join(by_verdict[verdicts.FAILED])}")
+        failed = {name: row["cells"][name] for name in by_verdict[verdicts.FAILED]}
+        lines += [f"failed: {cause}" for cause in ([row["failure"]] if row["failure"] else evidence.causes(failed))]
     return "\n".join(lines)

@@ -84,7 +84,7 @@ def cells_of(
     summary: Summary, columns: Mapping[str, Column], failure: str | None, left_out: Mapping[str, UserError]
 ) -> dict[str, dict[str, Any]]:
     return {
-        name: {"adversary": str(column.adversary), "leaked": column.leaked}
+        name: {"adversary": str(column.adversary), "leaked": column.leaked, "attack": column.attack}
         | verdicts.cell(name, summary, failure, left_out, provable=not column.tests_guarantee)
         for name, column in columns.items()
     }

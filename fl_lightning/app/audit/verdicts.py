@@ -19,6 +19,10 @@ DOES_NOT_APPLY, FAILED = Verdict.DOES_NOT_APPLY.value, Verdict.FAILED.value
 LARGEST_USEFUL_EPSILON = evidence.LARGEST_USEFUL_EPSILON
 
 
+class NothingToAttackError(NotApplicableError):
+    """A defence takes away what an attack needs. Any other attack that cannot run leaves its secret untested."""
+
+
 def proven(summary: Summary) -> list[Mapping[str, Any]]:
     """The statements that hold, the smallest epsilon first."""
     holding = [statement for statement in evidence.statements(summary) if statement["proven"]]
@@ -44,12 +48,15 @@ def cell(
     """
     if (refusal := left_out.get(key)) is not None:
         verdict = DOES_NOT_APPLY if isinstance(refusal, NotApplicableError) else FAILED
-        return {"verdict": verdict, "detail": str(refusal)}
+        needless = isinstance(refusal, NothingToAttackError) or (verdict == DOES_NOT_APPLY and not provable)
+        return {"verdict": verdict, "detail": str(refusal), "nothing_to_attack": needless}
     if (result := evidence.attack_results(summary).get(key)) is None:
         return {"verdict": FAILED, "detail": failure or "the attack had nothing to score in this run"}
     found = {name: value for name, value in result.as_dict().items() if name != "name"}
     if result.refutes_guarantee:
         return found | {"verdict": LEAKS}
+    if result.verdict is Verdict.DOES_NOT_APPLY:
+        return found | {"nothing_to_attack": not provable}
     covering = evidence.guarantees(summary, evidence.NEEDED_AGAINST[result.adversary])
     # A copy of a model that was trained privately tells no more than the guarantee allows.
     copied = result.verdict is Verdict.LEAKS and not result.about_individuals

@@ -76,6 +76,8 @@ def assemble(recording: Recording, config: Config, written: Mapping[str, Any]) -
         for number, samples in enumerate(case.data.clients)
     ]
     case.remarks += _assumptions(case, config)
+    if recording.gaps:
+        case.doubt = f"the recording is not whole ({'; '.join(recording.gaps)})"
     return case
 
 
@@ -85,7 +87,7 @@ def of_client(recording: Recording, client: str | None) -> Recording:
         return recording
     if client not in recording.clients:
         raise UserError(f"examine.client: {unknown('recorded client', client, recording.clients)}")
-    return Recording([update for update in recording.updates if update.entry.client == client])
+    return replace(recording, updates=[update for update in recording.updates if update.entry.client == client])
 
 
 def _own_numbers(recording: Recording, data: FederatedData) -> dict[str, int]:

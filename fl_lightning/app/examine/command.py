@@ -16,6 +16,7 @@ from fl_lightning.app.reports.tables import csv_bytes
 from fl_lightning.app.run.folder import RunFolder, default_path, json_bytes, locked
 from fl_lightning.errors import UserError
 from fl_lightning.files import replacing, write_file
+from fl_lightning.text import say
 
 if TYPE_CHECKING:
     from fl_lightning.app.examine.host import RecordedFederation
@@ -67,11 +68,12 @@ def examine(
         write_file(folder.config, to_yaml(written | {"output_dir": None, "record": None}).encode())
         _play(federation, folder)
         summary = summary_of(federation, selection, source if isinstance(source, str) else " and ".join(source))
-        _publish(folder, summary, federation.history)
+        _publish(folder, summary, federation.history, config.report.images)
 
     columns = columns_of(selection.attacks, evidence.attack_results(summary).values())
-    row = {"label": summary["examined"], "cells": cells_of(summary, columns, None, {}), **figures_of(summary)}
-    gates.enforce(conditions, row)
+    left_out = {name: federation.left_out[c.attack] for name, c in columns.items() if c.attack in federation.left_out}
+    row = {"label": summary["examined"], "cells": cells_of(summary, columns, None, left_out), **figures_of(summary)}
+    gates.enforce(conditions, row | {"failure": case.doubt if recording.gaps else None})
 
 
 def _play(federation: RecordedFederation, folder: RunFolder) -> None:
@@ -85,7 +87,9 @@ def _play(federation: RecordedFederation, folder: RunFolder) -> None:
                 Image.fromarray(picture).save(file, format="png")
 
 
-def _publish(folder: RunFolder, summary: Mapping[str, Any], history: Sequence[Mapping[str, Any]]) -> None:
+def _publish(
+    folder: RunFolder, summary: Mapping[str, Any], history: Sequence[Mapping[str, Any]], images: bool | None
+) -> None:
     from fl_lightning.app.reporters.terminal import print_findings
     from fl_lightning.app.reports import plots
     from fl_lightning.app.reports.page import page
@@ -96,6 +100,6 @@ def _publish(folder: RunFolder, summary: Mapping[str, Any], history: Sequence[Ma
     for name, png in plots.run_plots(history).items():
         write_file(folder.media / f"{name}.png", png)
     title = f"Examination of {summary['examined']}"
-    write_file(folder.path / "report.html", page(title, {folder.path.resolve().name: folder}))
+    write_file(folder.path / "report.html", page(title, {folder.path.resolve().name: folder}, images=images))
     print_findings(summary)
-    print(f"Results are in {folder.path}")
+    say(f"Results are in {folder.path}")

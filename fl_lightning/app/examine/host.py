@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fl_lightning.app.audit.verdicts import NothingToAttackError
 from fl_lightning.app.config.schema import Config
 from fl_lightning.app.examine.case import Case
 from fl_lightning.app.examine.selection import Selection
@@ -32,7 +33,7 @@ from fl_lightning.engine.round.composition import Composition
 from fl_lightning.engine.round.outcome import outcome_of
 from fl_lightning.engine.round.runner import RoundRunner
 from fl_lightning.engine.round.server_optimizer import ServerOptimizer
-from fl_lightning.errors import UserError
+from fl_lightning.errors import NotApplicableError, UserError
 from fl_lightning.privacy.ledger import Ledger
 from fl_lightning.recording.reader import Recording, Update
 
@@ -61,6 +62,13 @@ def rounds_to_attack(recording: Recording) -> list[int] | None:
     return sorted({*firsts.values(), (len(rounds) + 1) // 2, len(rounds)})
 
 
+def _compose(callbacks: Sequence[FederatedCallback]) -> None:
+    try:
+        Composition(callbacks)
+    except NotApplicableError as error:
+        raise NothingToAttackError(str(error)) from error
+
+
 class RecordedFederation:
     """Plays a recording through the defences and attacks. It holds one client's tensors at a time."""
 
@@ -70,7 +78,7 @@ class RecordedFederation:
         """Why an attack could not start, by its key."""
         defences = selection.defences
         Composition(defences)
-        attacks = [attack for attack in selection.attacks if self._passes(attack, Composition, [*defences, attack])]
+        attacks = [attack for attack in selection.attacks if self._passes(attack, _compose, [*defences, attack])]
         planned = Composition([*defences, *attacks])
         self.model = FlatModel(case.module, with_buffers=not planned.needs(Capability.NO_BUFFERS))
         self.evaluator = Evaluator(self.model, case.module, case.fabric.autocast, case.data.task)

@@ -99,6 +99,8 @@ class Assessment:
         if got := [secret for adversary in WHO_THEY_ARE for secret in self._leaked_to(adversary)]:
             attacks = "Attacks on it" if exposed else "A proof limits leaks and does not end them: attacks"
             sentences.append(f"{attacks} got {words.secrets(got)}.")
+        if untested := evidence.not_run(self.cells):
+            sentences.append(f"These attacks gave no verdict, which is no sign of protection: {', '.join(untested)}.")
         if "global" in self.held_out and not self.held_out["global"].beats_constant(self.summary):
             sentences.append("Its model is no better than a constant answer.")
         return " ".join(sentences)
@@ -195,7 +197,10 @@ def _conditions(statement: Mapping[str, Any]) -> Iterator[str]:
         )
     if statement.get("honest_clients") is not None:
         yield f"In each round, {statement['honest_clients']} or more sites add their share of noise, in secret."
-    if statement.get("seeded"):
-        yield "Release no model from these seeded trials: train once more, without secure_noise: false."
-    yield "The epsilon is that of one training. Each further training on the same data adds to it."
+    why = "whose noise follows the seed" if statement.get("seeded") else "which were attacked and compared"
+    how = ", without secure_noise: false" if statement.get("seeded") else ""
+    yield (
+        f"Release no model from these trials, {why}: train once more{how}. Each further training on the same data adds"
+        " to epsilon."
+    )
     yield "Only the model is released. The sites' sizes, and the validation and test examples, are not protected."

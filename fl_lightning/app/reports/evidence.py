@@ -10,6 +10,8 @@ from fl_lightning.engine.api.results import Adversary, AttackResult, Verdict
 from fl_lightning.errors import RunError
 
 Summary = Mapping[str, Any]
+Cells = Mapping[str, Mapping[str, Any]]
+"""One set-up's verdicts, by column."""
 
 LARGEST_USEFUL_EPSILON = 10
 WORST_FIRST = (Verdict.LEAKS, Verdict.FAILED, Verdict.NOT_BROKEN, Verdict.DOES_NOT_APPLY)
@@ -40,6 +42,32 @@ def attack_results(summary: Summary) -> dict[str, AttackResult]:
 
 def refutations(summary: Summary) -> list[AttackResult]:
     return [result for result in attack_results(summary).values() if result.refutes_guarantee]
+
+
+def not_run(cells: Cells) -> dict[str, Mapping[str, Any]]:
+    """The cells that leave a secret untested: their attack failed, or cannot work on this model and has no stand-in."""
+    ran = [cell for cell in cells.values() if cell["verdict"] not in (Verdict.FAILED, Verdict.DOES_NOT_APPLY)]
+    rebuilding = {cell["adversary"] for cell in ran if cell["leaked"] in ("images", "inputs")}
+    tested = {(cell["adversary"], cell["leaked"]) for cell in ran} | {(who, "inputs") for who in rebuilding}
+
+    def is_untested(cell: Mapping[str, Any]) -> bool:
+        if cell["verdict"] != Verdict.DOES_NOT_APPLY:
+            return cell["verdict"] == Verdict.FAILED
+        if cell.get("nothing_to_attack") or not cell.get("about_individuals", True):
+            return False
+        # Where the examples are no images, what is left to test is whether they can be rebuilt as they are.
+        secret = "inputs" if "needs images" in cell.get("detail", "") else cell["leaked"]
+        return (cell["adversary"], secret) not in tested
+
+    return {name: cell for name, cell in cells.items() if is_untested(cell)}
+
+
+def causes(cells: Cells) -> list[str]:
+    """A line for each cause of an attack that did not run."""
+    names: dict[str, list[str]] = {}
+    for name, cell in not_run(cells).items():
+        names.setdefault(cell["detail"], []).append(name)
+    return [f"{', '.join(own)}: {cause}" for cause, own in names.items()]
 
 
 def raise_if_refuted(runs: Mapping[str, Summary]) -> None:

@@ -46,7 +46,58 @@ def test_a_gate_does_not_pass_on_what_was_not_attacked():
     assert meets("leaks:images_one", row(images_one=absent, labels=held))
     assert meets("leaks:images_one", row(images_one=absent, images_sum=verdicts.LEAKS))
     assert not meets("leaks:images_one", row(images_one=absent, images_sum=held))
-    assert not meets("leaks", row(images_one=absent, labels=held))
+    assert meets("leaks", row(images_one=absent, labels=held))
+    assert not meets("leaks", row(images_one=absent, images_sum=held))
+
+
+@pytest.mark.parametrize(
+    ("cell", "other", "is_met"),
+    [
+        ({"leaked": "images", "detail": "it needs a classifier"}, "inputs", True),
+        ({"leaked": "images", "detail": "it needs images"}, "inputs", False),
+        ({"leaked": "images", "detail": "it needs images"}, "membership", True),
+        ({"leaked": "inputs"}, "images", False),
+        ({"leaked": "inputs", "adversary": "eavesdropper"}, "images", True),
+        ({"leaked": "images", "nothing_to_attack": True}, "membership", False),
+        ({"leaked": "class counts", "about_individuals": False}, "membership", False),
+    ],
+)
+def test_an_attack_that_does_not_apply_fails_the_gate_where_it_leaves_a_secret_untested(cell, other, is_met):
+    cells = row(mine=verdicts.DOES_NOT_APPLY, **{other: verdicts.NOT_BROKEN})["cells"]
+    cells["mine"] |= cell
+    assert gates.parse_condition("leaks")({"cells": cells}) == is_met
+
+
+@pytest.mark.parametrize("text", ["unproven", "epsilon>8", "dp/epsilon>8"])
+@pytest.mark.parametrize(
+    ("statement", "more", "is_met"),
+    [
+        ({}, {}, False),
+        ({"seeded": True}, {}, True),
+        ({"proven": False}, {}, True),
+        ({"epsilon": None, "proven": False}, {}, True),
+        ({}, {"attacks": [result(Verdict.LEAKS, refutes_guarantee=True)]}, True),
+        ({}, {"failure": "it diverged"}, True),
+    ],
+    ids=["true", "seeded", "large delta", "void", "refuted", "failed"],
+)
+def test_a_gate_on_epsilon_passes_only_on_one_that_holds(text, statement, more, is_met):
+    summary = run(**{"callback": "dp", "proven": True} | statement) | {"dp/epsilon": 2.19} | more
+    assert gates.parse_condition(text)(summary | figures_of(summary)) == is_met
+
+
+@pytest.mark.parametrize(
+    ("value", "verdict", "is_met"),
+    [(0.0, verdicts.NOT_BROKEN, False), (0.0, verdicts.FAILED, True), (float("nan"), verdicts.NOT_BROKEN, True)],
+)
+def test_an_attacks_figure_passes_only_beside_a_verdict(value, verdict, is_met):
+    found = {"metrics": {"mine/recovered": value}, "cells": {"mine": {"verdict": verdict, "attack": "mine"}}}
+    assert gates.parse_condition("mine/recovered>0.1")(found) == is_met
+
+
+@pytest.mark.parametrize("seeded", [False, True])
+def test_a_page_calls_only_a_seeded_run_an_experiment(seeded):
+    assert ("not for release" in run_verdict(run(proven=True, seeded=seeded))) == seeded
 
 
 def test_a_leak_or_a_failure_in_one_seed_outweighs_the_others():

@@ -24,6 +24,34 @@ class Net(nn.Sequential):
     def __init__(self, pixels=64):
         super().__init__(nn.Linear(pixels, 256), nn.ReLU(), nn.Linear(256, 10))
 """
+SEGMENTER = """
+import lightning as L
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+
+class Segmenter(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Conv2d(1, 2, 3, padding=1)
+
+    def forward(self, scans):
+        return self.net(scans)
+
+    def training_step(self, batch, index):
+        return torch.nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class Scans(L.LightningDataModule):
+    def train_dataloader(self):
+        scans = torch.rand(200, 1, 8, 8)
+        return DataLoader(TensorDataset(scans, (scans[:, 0] > 0.5).long()), 32)
+
+    val_dataloader = train_dataloader
+"""
 ONE_ATTACK = "callbacks.gradient_inversion=null", "callbacks.eavesdropper=null", "callbacks.membership=null"
 NO_SEARCH = "callbacks.analytic_inversion.searches=0"
 OWN_MODEL = "model.class_path=strangers_network.Net"
@@ -183,10 +211,41 @@ def test_ten_x_rays_come_back_from_one_step(real_data, cli):
 
 
 def test_with_no_data_the_findings_are_shown_unscored_and_pass_no_gate(few_digits, cli):
-    status, output = cli(*saved_pair(*few_digits), NO_SEARCH, "--fail-if", "leaks")
+    status, output = cli(*saved_pair(*few_digits), NO_SEARCH, "report.images=true", "--fail-if", "leaks")
     page = Path("out/report.html").read_text(encoding="utf-8")
     assert status == 1 and "unscored" in page and "<figure>" in page and "No epsilon is stated" in page, output
     assert {attack["verdict"] for attack in summary("out")["attacks"]} <= {"failed", "does not apply"}
+
+
+def test_by_default_the_page_holds_nothing_that_was_rebuilt(few_digits, cli):
+    cli(*saved_pair(*few_digits), NO_SEARCH)
+    page = Path("out/report.html").read_text(encoding="utf-8")
+    assert "<figure>" not in page
+    assert summary("out")["analytic_inversion/client_0/inferred_labels"] not in page
+    assert "The pictures are in out/media" in page
+
+
+def test_a_recording_that_lacks_an_update_passes_no_gate(cli):
+    cli("train", *SMALL, "record=rec", "output_dir=run")
+    command = "examine", "rec", *SMALL, *ONE_ATTACK, NO_SEARCH, "--fail-if", "global/accuracy<0"
+    assert cli(*command, "output_dir=whole")[0] == 0
+    Path("rec/round_00001/client_3.safetensors").unlink()
+    status, output = cli(*command, "output_dir=out")
+    assert status == 1
+    assert "global/accuracy<0: the recording is not whole" in output
+
+
+def test_a_model_that_no_attack_can_read_fails_the_gate_and_the_terminal_says_why(cli):
+    Path("segmenter.py").write_text(SEGMENTER)
+    own = "model.class_path=segmenter.py:Segmenter", "data.class_path=segmenter.py:Scans", "federation.clients=1"
+    cli("train", *own, "federation.rounds=1", "wandb.mode=disabled", "record=rec", "output_dir=run")
+    command = "examine", "rec", *own, "callbacks.eavesdropper=null", "callbacks.gradient_inversion=null"
+    status, output = cli(*command, "output_dir=plain")
+    assert status == 0
+    assert "no verdict on 'rec' from analytic_inversion: the model has no trained linear layer" in output
+    status, output = cli(*command, "output_dir=gated", "--fail-if", "leaks")
+    assert status == 1
+    assert "analytic_inversion does not apply" in output
 
 
 def test_an_applied_defence_shows_what_it_would_stop_and_states_no_epsilon(few_digits, cli):
