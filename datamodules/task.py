@@ -12,21 +12,7 @@ from fl_lightning.engine.data.federated import Task
 from fl_lightning.engine.data.identity import folded
 from fl_lightning.errors import UserError, unknown
 
-NEGATIONS = {
-    "absent",
-    "free",
-    "neg",
-    "negative",
-    "never",
-    "no",
-    "non",
-    "not",
-    "without",
-    "kein",
-    "keine",
-    "sans",
-    "sin",
-}
+NEGATIONS = {"absent", "free", "neg", "negative", "never", "no", "non", "not", "without", "kein", "keine", "sans"}
 NEGATING_PREFIXES = ("non", "not", "no", "un", "ab", "in", "a")
 HEALTHY = {
     *("0", "alive", "b", "benign", "benigne", "bénin", "cn", "control", "controls", "ctrl", "false", "gesund", "good"),
@@ -34,7 +20,7 @@ HEALTHY = {
     *("normal", "ok", "sain", "sano", "stable", "survival", "survive", "survived", "survivor", "unremarkable", "well"),
 }
 ILL = {
-    *("abnormal", "affected", "cancer", "case", "cases", "dead", "death", "deceased", "died", "disease", "diseased"),
+    *("affected", "cancer", "case", "cases", "dead", "death", "deceased", "died", "disease", "diseased"),
     *("high", "ill", "infected", "malignant", "malin", "parasitized", "pos", "positive", "present", "sick", "true"),
     *("tumor", "tumour", "yes"),
 }
@@ -82,11 +68,8 @@ def _illness(name: str, other: str) -> int:
             negated = not negated
     if not HEALTHY.isdisjoint(words) and not any(len(word) == 1 for word in HEALTHY.intersection(words[1:])):
         # "Negative control" and "normal, no finding" say one thing twice.
-        return (
-            1
-            if negated and words[0] not in HEALTHY | {"negative", "neg"} and (ILL - {"abnormal"}).isdisjoint(words)
-            else -1
-        )
+        says_it_twice = words[0] in HEALTHY | {"negative", "neg"} or not ILL.isdisjoint(words)
+        return 1 if negated and not says_it_twice else -1
     return -2 if negated else int(not ILL.isdisjoint(words))
 
 

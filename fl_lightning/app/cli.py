@@ -98,7 +98,11 @@ def _parser() -> argparse.ArgumentParser:
     report = add("report", "Compare finished runs on one page.")
     report.add_argument("runs", nargs="+", metavar="FOLDER")
     report.add_argument("--output", "-o", help="the page to write; the default is report.html, or the next free name")
-    report.add_argument("--no-images", action="store_true", help="leave out clients' images and their reconstructions")
+    report.add_argument(
+        "--images",
+        action=argparse.BooleanOptionalAction,
+        help="show clients' examples and their reconstructions, or not; the default is each run's report.images",
+    )
     report.set_defaults(command=_report)
 
     predict = add("predict", "Apply a run's model to an image, a folder of images, a table or a .npz file.")
@@ -244,4 +248,4 @@ def _predict(arguments: argparse.Namespace, overrides: list[str]) -> None:
 def _report(arguments: argparse.Namespace, overrides: list[str]) -> None:
     from fl_lightning.app.reports.page import compare
 
-    compare([*arguments.runs, *overrides], arguments.output, images=not arguments.no_images)
+    compare([*arguments.runs, *overrides], arguments.output, images=arguments.images)

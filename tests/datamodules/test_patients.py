@@ -75,7 +75,7 @@ def test_a_patient_in_two_splits_is_refused():
         WrappedDataModule(source=Own(overlap=2), test_samples=900).federate(2, 0)
     arrays = {"x": FEATURES, "y": LABELS, "patients": PATIENTS}
     np.savez("data", **arrays, **{f"test_{name}": array[:9] for name, array in arrays.items()})
-    with pytest.raises(UserError, match="two splits, train and row 0 of test_patients"):
+    with pytest.raises(UserError, match="two splits, train and row 0 of the test ids"):
         NpzDataModule(root="data.npz").federate(2, 0)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from fl_lightning.app.reports.tables import csv_bytes
 from fl_lightning.errors import UserError
 from fl_lightning.files import write_file
+from fl_lightning.text import say
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def predict(run: str, inputs: Sequence[str], output: str | None) -> None:
     if model.threshold is not None:
         log.info("The positive class is predicted from a probability of %.3g, the run's threshold.", model.threshold)
     counts = ", ".join(f"{count} {name or 'none'}" for name, count in Counter(found.predictions).most_common(10))
-    print(f"{len(found.inputs)} predictions are in {target}: {counts}")
+    say(f"{len(found.inputs)} predictions are in {target}: {counts}")
 
 
 def _check_target(target: Path) -> None:

@@ -11,11 +11,13 @@ from typing import Any, cast
 
 from fl_lightning.app.config.files import leaves, load_layers, merged, read_yaml
 from fl_lightning.app.config.schema import Config, values_of
+from fl_lightning.app.config.stored import upgraded
 from fl_lightning.app.run.exit_status import is_first_process
 from fl_lightning.app.run.folder import RunFolder, default_path, locked
 from fl_lightning.app.run.launch import check_launcher
 from fl_lightning.errors import RunError, UserError
 from fl_lightning.files import write_file
+from fl_lightning.text import say
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +51,8 @@ def train(configs: Sequence[str], overrides: Sequence[str]) -> None:
 def resume(path: str, configs: Sequence[str], overrides: Sequence[str]) -> None:
     folder = RunFolder.existing(path)
     # A config from before these keys existed belongs to a run that split and read its data in that way.
-    saved = merged([{"data": {"decide_from": "all", "patient_ids": "none", "version": 1}}, read_yaml(folder.config)])
+    earlier = {"data": {"decide_from": "all", "patient_ids": "none", "version": 1}}
+    saved = merged([earlier, upgraded(read_yaml(folder.config))])
     if saved["data"]["version"] == 1 and saved["data"].get("positive") is None and folder.summary.exists():
         saved["data"]["positive"] = folder.read_summary().get("positive")
     config = Config.from_dict(merged([saved, *load_layers(configs, overrides)]))
@@ -132,7 +135,7 @@ def run(config: Config, folder: RunFolder | None, *, name: str = "run", resuming
         except KeyboardInterrupt:
             log.info("Stopped. Go on with: --resume %s", shlex.quote(str(folder.path)))
             raise
-        print(f"Results are in {folder.path}")
+        say(f"Results are in {folder.path}")
         for finding in outcome.findings:
             if finding.alarm:
                 raise RunError(finding.text)
