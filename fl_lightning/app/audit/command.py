@@ -25,7 +25,7 @@ def audit(
     asked = config.as_dict() | {"output_dir": None}
     root = study_path(f"audit-{Path(configs[-1]).stem}" if configs else "audit", config.output_dir, asked)
     if (root / MARKER).is_file():
-        config = Config.from_dict(as_resumed(read_yaml(root / MARKER)) | written)
+        config = Config.from_dict(merged([as_resumed(read_yaml(root / MARKER)), written]))
 
     # Imported here so that a mistake in the config is reported before torch has loaded.
     from fl_lightning.app.audit import gates

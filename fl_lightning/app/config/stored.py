@@ -16,5 +16,6 @@ def upgraded(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def as_resumed(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The stored keys that hold when the same command is given again: a seeded study goes on seeded."""
-    return {key: config[key] for key in ("secure_noise",) if key in config}
+    """What holds of a stored config when its command is given again: its kind of noise, and its rules for the data."""
+    version = (config.get("data") or {}).get("version", 1)
+    return {"secure_noise": config.get("secure_noise", False), "data": {"version": version}}

@@ -11,6 +11,7 @@ from fl_lightning.app.audit import gates
 from fl_lightning.app.audit.rows import cells_of, figures_of
 from fl_lightning.app.config.files import load_layers, merged, to_yaml
 from fl_lightning.app.config.schema import Config
+from fl_lightning.app.config.stored import as_resumed
 from fl_lightning.app.reports import evidence
 from fl_lightning.app.reports.tables import csv_bytes
 from fl_lightning.app.run.folder import RunFolder, default_path, json_bytes, locked
@@ -45,8 +46,12 @@ def examine(
 
     # Imported here so that a mistake in the config is reported before torch has loaded.
     from fl_lightning.recording import Recording
+    from fl_lightning.recording.format import RECEIPTS
 
     recording = Recording.open(source) if isinstance(source, str) else Recording.of_pair(*source)
+    if recording.is_ours and not Path(str(source), RECEIPTS).expanduser().exists():
+        # A run that left no receipts shared its data out by the rules of its time.
+        config.data.version = as_resumed(written)["data"]["version"]
 
     from fl_lightning.app.audit.columns import columns_of
     from fl_lightning.app.examine.assembly import assemble, of_client

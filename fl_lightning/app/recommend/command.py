@@ -34,7 +34,7 @@ def recommend(
     name = f"recommend-{Path(configs[-1]).stem}" if configs else "recommend"
     root = study_path(name, config.output_dir, asked["config"], [request.require, request.against, request.unit])
     if (root / MARKER).is_file():
-        config = Config.from_dict(as_resumed(read_yaml(root / MARKER)["config"]) | merged(layers))
+        config = Config.from_dict(merged([as_resumed(read_yaml(root / MARKER)["config"]), *layers]))
         asked["config"] = config.as_dict() | {"output_dir": None}
     processes.start_importing()
 

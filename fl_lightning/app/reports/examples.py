@@ -16,8 +16,9 @@ REBUILT_TEXT = "/inferred_"
 
 
 def is_public(data: Mapping[str, Any]) -> bool:
-    """Whether a config's `data` section names a public data set. All else is the user's own."""
-    return data.get("class_path") is None and data.get("name", DataSection.name) in NAMED
+    """Whether a config's `data` section names a public data set, or declares the data public."""
+    is_named = data.get("class_path") is None and data.get("name", DataSection.name) in NAMED
+    return is_named or data.get("public") == "all"
 
 
 def may_show(folder: RunFolder, summary: Mapping[str, Any], asked: bool | None) -> bool:

@@ -72,8 +72,9 @@ def finished_result(trial: Trial, root: Path) -> Result | None:
     folder = RunFolder(root / trial.name)
     if not folder.config.exists():
         return None
-    saved = merged([read_yaml(folder.config)])
-    if key := _difference(Config.from_dict(saved), Config.from_dict(as_resumed(saved) | dict(trial.config))):
+    stored = read_yaml(folder.config)
+    saved, wanted = (Config.from_dict(merged([as_resumed(stored), config])) for config in (stored, trial.config))
+    if key := _difference(saved, wanted):
         raise UserError(f"{folder.path} was run with another {key}; choose another output_dir")
     stamp = root / f"{trial.name}.inputs"
     if (stamp.read_text() if stamp.exists() else "") != inputs_digest(trial.config):
@@ -95,6 +96,8 @@ def _difference(saved: Config, wanted: Config) -> str | None:
         settled.append("model.name")
     if saved.data.partition == "natural" or saved.data.class_path:
         settled.append("federation.clients")
+    if saved.data.version == 1 and wanted.data.positive is None:
+        settled.append("data.positive")
     if all(getattr(saved.data, name) == value for name, value in released.DATA_SETTINGS.items()):
         settled += [f"data.{name}" for name in released.DATA_SETTINGS]
     for key in changed_keys(saved, wanted):
