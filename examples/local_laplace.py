@@ -25,7 +25,10 @@ class LocalLaplace(fl.FederatedCallback):
     def on_upload(self, message: fl.Message, turn: fl.Turn) -> None:
         clipped = message.values * self.clip / max(float(message.values.double().abs().sum()), self.clip)
         first, second = 1 - turn.streams.private("laplace", turn.client).uniform(2 * len(clipped)).view(2, -1)
-        message.values = clipped + (self.clip / self.epsilon * (first / second).log()).to(clipped)
+        scale = self.clip / self.epsilon
+        noisy = clipped.cpu().double() / scale + (first / second).log()
+        # The last bits of a noisy float can give away the value under the noise, so they are rounded off.
+        message.values = (noisy.round(decimals=3) * scale).to(clipped)
 
     def on_commit(self, commit: fl.Commit) -> None:
         for client in commit.cohort:

@@ -24,6 +24,7 @@ SMALL = (
     "model.name=mlp",
     "data.samples_per_client=16",
     "federation.rounds=2",
+    "secure_noise=false",
     "wandb.mode=disabled",
     "fabric.accelerator=cpu",
 )
@@ -48,8 +49,9 @@ def weights(module):
 
 
 def fit(*callbacks, module=None, data=None, rounds=2, resume=None, precision="32-true", **options):
-    """The trained module and the outcome, by default for an MLP on 5 clients of 32 digits."""
+    """The trained module and the outcome, by default for an MLP on 5 clients of 32 digits, with seeded noise."""
     module, data = module or classifier(), data or digits(samples_per_client=32)
+    options.setdefault("secure_noise", False)
     options.setdefault("fabric", Fabric(accelerator="cpu", devices=1, precision=precision))
     return module, Federation(rounds=rounds, callbacks=callbacks, **options).fit(module, data, resume=resume)
 

@@ -141,7 +141,7 @@ class AdaptiveRDP(FederatedCallback):
         commit.log("paper_score", self.paper_score)
 
     def findings(self, metrics: Mapping[str, Any]) -> Iterable[Finding]:
-        if self.mode == "paper" and metrics:
+        if self.mode == "paper" and "paper_score" in metrics:
             text = (
                 f"The paper's formula gives {metrics['paper_score']:.3g}. It falls with the noise, and is no epsilon."
             )

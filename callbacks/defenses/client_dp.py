@@ -118,8 +118,8 @@ class ClientDP(GaussianDefense):
         if self._central:
             return
         if self._shared is None or self._shared.is_real(turn.client):
-            noise = turn.streams.private("client_dp", turn.client).normal_like(message.values)
-            message.values = message.values + self.sigma * self._bound * self._share * noise
+            stream = turn.streams.private("client_dp", turn.client)
+            message.values = stream.add_noise(message.values, self.sigma * self._bound * self._share)
         if not self._goes_ahead(turn.cohort):
             message.values = torch.zeros_like(message.values)
         guarantees.hide_trained_model(turn, message.vector())

@@ -10,7 +10,6 @@ from fl_lightning import (
     Commit,
     FederatedCallback,
     Gaussian,
-    Ledger,
     SettingError,
     Setup,
     Statement,
@@ -43,17 +42,16 @@ class GaussianDefense(FederatedCallback):
             raise SettingError("honest_clients is only for noise_at=shared")
         self.sigma = self.noise_multiplier or 0.0
         self._planned: int | None = None
-        self._ledger = Ledger()
 
     @property
     def statement(self) -> Statement | None:
-        """The guarantee over the rounds that have ended, once training has begun."""
-        return self._ledger.statement(self.key) if self.key in self._ledger else None
+        """The guarantee over the rounds that have ended, in all of this callback's fits. None before the first."""
+        return self._budget.statement(self.key)
 
     @property
     def epsilon(self) -> float | None:
         """The statement's epsilon."""
-        return self._ledger.epsilon(self.key) if self.key in self._ledger else None
+        return statement.epsilon if (statement := self.statement) else None
 
     def _open(
         self,
@@ -71,8 +69,7 @@ class GaussianDefense(FederatedCallback):
             self._planned = planned_rounds(setup, self.key)
             self.sigma = calibrate_plans(self.target_epsilon, self.delta, plans(self._planned), self.accountant)
         void = obstacle or (None if self.sigma else "it adds no noise")
-        self._ledger = setup.ledger
-        self._ledger.open(self.key, claim, void=void, accountant=self.accountant, patient_records=patient_records)
+        setup.ledger.open(self.key, claim, void=void, accountant=self.accountant, patient_records=patient_records)
 
     def _log(self, commit: Commit) -> None:
         log_epsilon(commit, self.key, self.target_epsilon)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_lightning import Message, Stream
+from fl_lightning import Message
 
 KEY_BYTES = 32
 WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -42,7 +42,7 @@ class KeyedPad:
         message.values = (shifted * (codes != 0) if message.sparse else shifted).to(message.values.dtype)
 
     def _order(self, values: Tensor) -> Tensor:
-        return Stream(int.from_bytes(self._bytes("positions", KEY_BYTES))).permutation(len(values)).to(values.device)
+        return self._words("positions", len(values), 8).argsort().to(values.device)
 
     def _flipped(self, words: Tensor) -> Tensor:
         return words ^ self._words("buffers", len(words), words.element_size()).to(words.device)

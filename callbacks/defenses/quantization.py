@@ -104,8 +104,8 @@ class DynamicQuantization(FederatedCallback):
             pad.add_to(message)
 
     def _pad(self, message: Message) -> KeyedPad:
-        stream = self._streams.shared(f"{self.key} key {self._rounds_done}", message.sender)
-        return KeyedPad(stream.numpy.bytes(KEY_BYTES), self.bits)
+        stream = self._streams.keyed(f"{self.key} key {self._rounds_done}", message.sender)
+        return KeyedPad(stream.words(KEY_BYTES // 8).numpy().tobytes(), self.bits)
 
     def on_decode(self, message: Message, server: Server) -> None:
         self.on_overheard(message, informed=True)

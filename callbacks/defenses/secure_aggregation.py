@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fl_lightning import Capability, Contract, DivergedError, FederatedCallback, Finding, Message, Server, Stage, Turn
@@ -49,8 +48,7 @@ class SecureAggregation(FederatedCallback):
         message.sparse = False
 
     def _mask(self, turn: Turn, client: int) -> Tensor:
-        rng = turn.streams.shared(self.key, client).numpy
-        return torch.from_numpy(rng.integers(-(2**63), 2**63, turn.layout.size))
+        return turn.streams.keyed(self.key, client).words(turn.layout.size)
 
     def on_decode(self, message: Message, server: Server) -> None:
         self.on_overheard(message, informed=True)

@@ -71,7 +71,7 @@ class Shuffle(FederatedCallback):
             message.buffers = torch.empty_like(message.buffers).index_copy_(0, of_buffers, message.buffers)
 
     def _orders(self, message: Message, streams: Streams) -> list[Tensor]:
-        stream, layout = streams.shared(self.key, message.sender), message.layout
+        stream, layout = streams.keyed(self.key, message.sender), message.layout
         parts = layout.injected + layout.parameters, layout.buffers
         return [self._order(entries, stream).to(message.values.device) for entries in parts]
 
@@ -83,16 +83,16 @@ class Shuffle(FederatedCallback):
     def on_mix(self, messages: list[Message], server: Server) -> None:
         if self.across == "coordinates" or not messages:
             return
-        layout, rng = messages[0].layout, server.streams.shared(self.key).numpy
+        layout, stream = messages[0].layout, server.streams.keyed(self.key)
         if any(message.layout != layout for message in messages):
             raise UserError(f"{self.key}: the clients' models differ in shape, so their messages cannot be mixed")
         # The messages are dealt out in place, a block at a time, since a copy would double the cohort's memory.
-        vectors, clients = [_own_vector(message) for message in messages], np.arange(len(messages))
+        vectors = [_own_vector(message) for message in messages]
         widths = {"coordinate": PIECES_AT_ONCE, "model": layout.size}
         layers = _sizes(layout.injected + layout.parameters + layout.buffers)
         for parts in zip(*(vector.split(widths.get(self.granularity, layers)) for vector in vectors), strict=True):
             pieces = len(parts[0]) if self.granularity == "coordinate" else 1
-            order = torch.from_numpy(rng.permuted(np.tile(clients, (pieces, 1)), axis=1)).T.to(parts[0].device)
+            order = stream.permutations(pieces, len(messages)).T.to(parts[0].device)
             for rows in zip(*(part.split(PIECES_AT_ONCE) for part in parts), strict=True):
                 block = torch.stack(rows)
                 for row, dealt in zip(rows, block.gather(0, order.expand_as(block)), strict=True):

@@ -79,9 +79,8 @@ class CentralNoise:
 
     def release(self, total: MeanUpdate, server: Server, deviation: float) -> None:
         """Noises the sum, even an empty one, and divides by the expected cohort size: the drawn one is a secret."""
-        summed = total.released() * total.clients
-        noise = server.streams.private(self.stream).normal_like(summed)
-        total.set_released((summed + deviation * noise) / self.cohorts.expected_senders)
+        noisy_sum = server.streams.private(self.stream).add_noise(total.released() * total.clients, deviation)
+        total.set_released(noisy_sum / self.cohorts.expected_senders)
 
     def spend(self, commit: Commit, noise_multiplier: float) -> None:
         noise_multiplier /= self.sensitivity

@@ -120,6 +120,12 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     return state
 
 
+def was_seeded(state: Mapping[str, Any]) -> bool:
+    """Earlier releases said so only in the ledger, or not at all. Their default was seeded noise."""
+    accounts = state["ledger"].values()
+    return state.get("seeded", not accounts or any(account.get("seeded", True) for account in accounts))
+
+
 def _journal_of(checkpoint: Path) -> Path:
     return checkpoint.with_name(f"{checkpoint.name}.history")
 

@@ -12,6 +12,8 @@ from lightning.pytorch import LightningModule
 from fl_lightning.engine.api.callback import FederatedCallback
 from fl_lightning.engine.api.reporting import Outcome, Reporter
 from fl_lightning.engine.api.streams import Streams, isolated_globals
+from fl_lightning.engine.budgets import Origin, take_up_budgets
+from fl_lightning.engine.checkpoint import load_checkpoint, was_seeded
 from fl_lightning.engine.data.loaders import as_federated
 from fl_lightning.engine.lightning_classes import MODULES
 from fl_lightning.engine.loop import Loop
@@ -33,8 +35,9 @@ class Federation(FederationOptions, LocalWork):
 
     callbacks: Sequence[FederatedCallback] = ()
     seed: int = 0
-    secure_noise: bool = False
-    """Draw DP noise and samples from the operating system. Runs then do not repeat."""
+    secure_noise: bool | None = None
+    """Whether the defences' noise, draws, masks and keys are secret. By default they are, unless a seeded run is
+    resumed. False gives an experiment that repeats bit for bit, and is not for release."""
     fabric: Fabric | None = None
     """Supplies the device, the precision and the processes. The default is one process on the best device."""
     reporters: Sequence[Reporter] = ()
@@ -48,7 +51,7 @@ class Federation(FederationOptions, LocalWork):
             module: Any LightningModule with automatic optimization and one optimizer.
             data: A data module, `FederatedData`, one loader to share out, or a list with a loader for each client.
                 By default, the module's own loaders.
-            resume: A checkpoint to go on from. Without one, callbacks and privacy budgets start afresh.
+            resume: A checkpoint to go on from. Without one, the callbacks start afresh but for their privacy budgets.
         """
         with isolated_globals():
             loop = self.prepare(module, data, resume=resume)
@@ -61,15 +64,20 @@ class Federation(FederationOptions, LocalWork):
         fabric = self.fabric or Fabric(accelerator="cuda" if torch.cuda.is_available() else "cpu", devices=1)
         if not fabric._launched:
             fabric.launch()
+        stored = None if resume is None else load_checkpoint(Path(resume))
+        origin = Origin.of(self.callbacks, stored)
+        secure = not (stored and was_seeded(stored)) if self.secure_noise is None else self.secure_noise
         loop = Loop(
             module,
             as_federated(module if data is None else data, self.clients, self.seed),
             options=self,
             work=self,
             callbacks=self.callbacks,
-            streams=Streams(self.seed, secure=self.secure_noise),
+            streams=Streams(origin.seed(self.seed), secure=secure),
             fabric=fabric,
+            origin=origin,
         )
-        if resume is not None:
-            loop.resume(Path(resume))
+        if resume is not None and stored is not None:
+            loop.resume(stored, Path(resume))
+        take_up_budgets(loop.callbacks, loop.setup.ledger, loop.processes, origin, resumed=stored is not None)
         return loop

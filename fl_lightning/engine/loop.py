@@ -2,9 +2,9 @@
 
 import copy
 import hashlib
-import logging
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,10 +22,13 @@ from fl_lightning.engine.api.reporting import Metrics, Outcome, Reporter, RoundR
 from fl_lightning.engine.api.setup import Setup
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.api.views import Server, Turn
-from fl_lightning.engine.checkpoint import CheckpointWriter, load_checkpoint
+from fl_lightning.engine.budgets import Origin
+from fl_lightning.engine.checkpoint import CheckpointWriter
 from fl_lightning.engine.data.batch_parts import parts_of_data
 from fl_lightning.engine.data.batches import BatchParts
+from fl_lightning.engine.data.copies import Copies
 from fl_lightning.engine.data.federated import FederatedData
+from fl_lightning.engine.data.records import without_rare_copies
 from fl_lightning.engine.evaluation import Evaluator
 from fl_lightning.engine.local.choice import choose_trainer
 from fl_lightning.engine.local.guard import ModuleGuard
@@ -41,10 +44,7 @@ from fl_lightning.engine.round.outcome import outcome_of
 from fl_lightning.engine.round.runner import RoundRunner
 from fl_lightning.engine.round.server_optimizer import ServerOptimizer
 from fl_lightning.errors import UserError
-from fl_lightning.privacy.budget import Budget
 from fl_lightning.privacy.ledger import Ledger
-
-log = logging.getLogger(__name__)
 
 
 class Loop:
@@ -60,11 +60,15 @@ class Loop:
         callbacks: Sequence[FederatedCallback],
         streams: Streams,
         fabric: Fabric,
+        origin: Origin,
     ) -> None:
         self.options, self.data, self.processes = options, data, Processes(fabric)
-        self.callbacks = Composition(callbacks)
+        self.callbacks, self.origin = Composition(callbacks), origin
         cohorts = cohorts_of(options, data)
         batchings = batchings_of(data, work, options.rounds, self.callbacks)
+        copies = Copies(data.clients)
+        if origin.skips_copies and self.callbacks.needs(Capability.DISTINCT_RECORDS):
+            batchings = without_rare_copies(batchings, copies)
         records = sum(batching.records for batching in batchings)
         data.attacked = any(callback.contract.attack for callback in self.callbacks)
         prepare_module(module, data, fabric, batchings[0])
@@ -79,13 +83,13 @@ class Loop:
             cohorts=cohorts,
             batchings=batchings,
             initial=self.model.read(),
-            streams=streams,
+            streams=replace(streams, secret=self.processes.from_first(streams.secret)),
             ledger=Ledger(seeded=not streams.secure, units={"client": len(batchings), "record": records}),
             _model=self.model,
             _evaluator=self.evaluator,
             _removers=self.callbacks.removers_table(),
             _public=lambda: data.public,
-            _clients=data.clients,
+            _copies=copies,
         )
         with self.batch_parts.applied():
             for callback in self.callbacks:
@@ -101,12 +105,10 @@ class Loop:
         self.server_optimizer = ServerOptimizer(options, self.model.layout, self.setup.device)
         self.weights = self.setup.initial
         self.history: list[Metrics] = []
-        self._resumed = False
 
     def run(self, reporters: Sequence[Reporter], checkpoint: Path | None) -> Outcome:
         if self.processes.rank > 0:
             reporters, checkpoint = (), None
-        self._hand_out_budgets()
         for reporter in reporters:
             reporter.on_start(self.outcome())
         rounds, unsaved, finished = self.options.rounds, None, False
@@ -139,23 +141,11 @@ class Loop:
                 reporter.on_end(outcome, finished)
         return outcome
 
-    def _hand_out_budgets(self) -> None:
-        for callback in self.callbacks:
-            if callback.key not in self.setup.ledger:
-                continue
-            if callback.budget_state() and not self._resumed:
-                log.warning(
-                    "%s has been used before. A new Federation.fit starts from zero, so its epsilon leaves out what"
-                    " was spent on the same data then; pass resume= to go on with one budget.",
-                    callback.key,
-                )
-            callback._budget = Budget(ledger=self.setup.ledger, key=callback.key)
-
     def _round(self, number: int) -> RoundReport:
         self._round_started = time.perf_counter()
-        streams = Streams(self.setup.streams.seed, number, secure=self.setup.streams.secure)
+        streams = self.runner.streams_of(number)
         cohort = self.setup.cohorts.draw(streams)
-        if streams.secure:
+        if streams.hides_training:
             cohort = self.processes.from_first(cohort)
         server = self.runner.open(number, self.weights, cohort)
         with self.batch_parts.applied():
@@ -212,10 +202,12 @@ class Loop:
             "ledger": self.setup.ledger.state_dict(),
             "client_states": dict(self.clients.states),
             "partition": self._partition,
+            "seeded": not self.setup.streams.secure,
+            **asdict(self.origin),
         }
 
-    def resume(self, path: Path) -> None:
-        state = load_checkpoint(path)
+    def resume(self, state: dict[str, Any], path: Path) -> None:
+        """Goes on from what the checkpoint at this path holds."""
         shapes = {name: tensor.shape for name, tensor in self.model.layout.named(self.weights).items()}
         if shapes != {name: tensor.shape for name, tensor in state["weights"].items()}:
             raise UserError(f"the checkpoint {path} holds another model than this one")
@@ -230,7 +222,6 @@ class Loop:
         self.setup.ledger.load_state_dict(state["ledger"])
         if state.get("partition", self._partition) != self._partition:
             self.setup.ledger.pool()
-        self._resumed = True
         for callback in self.callbacks:
             callback.load_state_dict(state["callbacks"][callback.key])
             callback.on_resume(self.setup)

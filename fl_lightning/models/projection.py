@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fl_lightning.engine.data.batches import inputs_of
+from fl_lightning.engine.data.copies import storage_ids
 from fl_lightning.engine.data.federated import MIN_PUBLIC, FederatedData
-from fl_lightning.engine.data.records import record_ids
 from fl_lightning.errors import UserError
 from fl_lightning.models.backbones import Backbone
 from fl_lightning.models.feature_cache import IMAGES_PER_PASS
@@ -79,8 +79,8 @@ def project_features(backbone: ProjectedBackbone, data: FederatedData) -> None:
             f"model.project is fitted on a public split of at least {MIN_PUBLIC} examples, and the validation and test"
             " data are too small to give one: add held-out data"
         )
-    public_ids = record_ids(data.public)
-    if any(np.isin(record_ids(client), public_ids).any() for client in data.clients):
+    public_ids = storage_ids(data.public)
+    if any(np.isin(storage_ids(client), public_ids).any() for client in data.clients):
         raise UserError(
             "model.project is fitted without noise on held-out examples, but some of those are training examples too;"
             " keep the validation and test sets apart from the training set"

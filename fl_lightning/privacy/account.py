@@ -123,6 +123,7 @@ class Account:
             "gaussian": self.gaussian.state_dict(),
             "pure": dict(self.pure),
             "patients": self.patients.state_dict(),
+            "patient_records": self.patient_records,
             "worst": self.epsilon() or 0.0,
         }
 

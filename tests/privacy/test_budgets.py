@@ -192,3 +192,48 @@ def test_a_blank_update_that_a_quantizer_fills_counts_for_two_clips():
     statement = fit(c.ClientDP(noise_multiplier=4), static)[1].privacy[0]
     assert (statement.neighbouring, statement.epsilon) == ("replace", epsilon((2, 1, 2)))
     assert 0.99 < fit(c.ClientDP(target_epsilon=1), static)[1].privacy[0].epsilon <= 1
+
+
+def federate(dp, **options):
+    Federation(rounds=1, batch_size=24, callbacks=[dp], **options).fit(module := Stranger(), [DataLoader(DATA)])
+    return parameters(module)
+
+
+@pytest.mark.parametrize("hosts", [(federate, federate), (federate, train), (train, federate)])
+def test_a_second_fit_under_either_host_states_the_total(hosts):
+    dp = c.DPSGD(noise_multiplier=3)
+    for host in hosts:
+        host(dp)
+    assert dp.epsilon == pytest.approx(epsilon((3, 1, 2)))
+
+
+def test_a_second_seeded_fit_draws_other_noise():
+    dp = c.DPSGD(noise_multiplier=100)
+    first, second = (federate(dp, secure_noise=False) - parameters(Stranger()) for _ in range(2))
+    assert abs(float(torch.cosine_similarity(first, second, 0))) < 0.7
+
+
+def test_a_federation_goes_on_from_a_stored_budget_which_never_lowers_it():
+    dp, restarted = c.DPSGD(noise_multiplier=3), c.DPSGD(noise_multiplier=3)
+    federate(dp)
+    after_one = json.loads(json.dumps(dp.budget_state()))
+    restarted.load_budget_state(after_one)
+    assert restarted.epsilon == pytest.approx(epsilon((3, 1, 1)))
+    federate(restarted)
+    restarted.load_budget_state(after_one)
+    federate(restarted)
+    assert restarted.epsilon == pytest.approx(epsilon((3, 1, 3)))
+
+
+def test_what_is_not_a_budget_is_refused():
+    with pytest.raises(UserError, match="not what budget_state gives"):
+        c.DPSGD(noise_multiplier=3).load_budget_state({"epsilon": 1})
+
+
+def test_a_budget_goes_into_a_spawned_process_and_comes_back():
+    dp = c.DPSGD(noise_multiplier=3)
+    train(dp)
+    train(dp, epochs=2, strategy="ddp_spawn", devices=1)
+    assert dp.epsilon == pytest.approx(epsilon((3, 1, 3)))
+    train(dp)
+    assert dp.epsilon == pytest.approx(epsilon((3, 1, 4)))

@@ -104,6 +104,7 @@ class DPSGD(GaussianDefense):
     def contract(self) -> Contract:
         batches = {Capability.POISSON_BATCHES} if self.clipping == "sample" else set()
         batches |= {Capability.WHOLE_PATIENTS} if self.unit == "patient" else set()
+        batches |= {Capability.DISTINCT_RECORDS} if self.target_epsilon is not None else set()
         return Contract(
             Stage.LOCAL_TRAINING,
             needs={Capability.GRADIENTS, Capability.NO_BUFFERS, *batches},
@@ -122,7 +123,14 @@ class DPSGD(GaussianDefense):
             setup, unit=self.unit, clips_batches=self.clipping == "batch", noise_factors=factors
         )
         self._planner, self._warned_of_loss = Planner(self.key, checks_loss=self.check_gradients), False
-        self._stored_holdings: str | None = None
+        self._stored: Mapping[str, Any] = {}
+        if self.unit == "record" and spending.has_repeats:
+            log.warning(
+                "%s: up to %d training records are identical. They count as one person, who needs about that many"
+                " times the noise. If they are different people, give each its patient's id.",
+                self.key,
+                spending.protected.most_examples,
+            )
         warn_of_large_delta(self.delta, spending.protected.units, self.unit, self.key)
         poisson = setup.batchings[0].poisson
         claim = Claim(
@@ -141,9 +149,11 @@ class DPSGD(GaussianDefense):
 
     def on_resume(self, setup: Setup) -> None:
         super().on_resume(setup)
-        if self._stored_holdings is None and self._spending.has_repeats:
+        if self._stored.get("holdings") == self._spending.digest:
+            return
+        if self._spending.has_repeats and not self._stored.get("counts_copies"):
             setup.ledger.void(self.key, "records repeat, and the rounds before the checkpoint counted each only once")
-        elif self._stored_holdings not in (None, self._spending.digest):
+        elif "holdings" in self._stored:
             setup.ledger.pool()
 
     def announce(self) -> Mapping[str, float]:
@@ -166,11 +176,16 @@ class DPSGD(GaussianDefense):
             return
         guard, autocast = step.window.guard, trainer.precision_plugin.forward_context
         record_step = RecordStep(
-            module=pl_module, guard=guard, autocast=autocast, batch_idx=batch_idx, optimizer=trainer.optimizers[0]
+            module=pl_module,
+            guard=guard,
+            autocast=autocast,
+            batch_idx=batch_idx,
+            optimizer=trainer.optimizers[0],
+            batch_size=turn.batching.batch_size / (trainer.accumulate_grad_batches * trainer.world_size),
         )
         bookkeeping = guard.undo_and_tell()
         # Dropout masks go by position: if their seed were known, one record's presence would redraw all the others'.
-        with unseeded_globals() if turn.streams.secure else nullcontext():
+        with unseeded_globals() if turn.streams.hides_training else nullcontext():
             self._add_gradients(trainer, step, record_step)
         bookkeeping.redo()
 
@@ -241,8 +256,8 @@ class DPSGD(GaussianDefense):
 
         clipped = self._clipped_sum if self.clipping == "sample" else self._clipped_mean
         gradient = clipped(trained, step, turn, trainer.world_size)
-        noise = turn.streams.private(f"dp_sgd {record['steps']}", turn.client).normal_like(gradient)
-        gradient += noise.mul_(self.sigma * self.clip * self._noise_share(turn.client))
+        stream = turn.streams.private(f"dp_sgd {record['steps']}", turn.client)
+        gradient = stream.add_noise(gradient, self.sigma * self.clip * self._noise_share(turn.client))
         if self._shared and not self._shared.goes_ahead(turn.cohort):
             gradient.zero_()
         if trainer.world_size > 1:
@@ -296,11 +311,11 @@ class DPSGD(GaussianDefense):
     def state_dict(self) -> dict[str, Any]:
         if not hasattr(self, "_spending"):
             return super().state_dict()
-        return super().state_dict() | {"holdings": self._spending.digest}
+        return super().state_dict() | {"holdings": self._spending.digest, "counts_copies": True}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self._stored_holdings = state_dict.get("holdings")
+        self._stored = state_dict
 
 
 def _flat(parameters: list[Any], gradients: Mapping[Any, Tensor]) -> Tensor:

@@ -29,6 +29,8 @@ class RecordStep:
     autocast: Callable[[], AbstractContextManager]
     batch_idx: int
     optimizer: Optimizer
+    batch_size: float = 1
+    """The nominal records in one of the module's own batches."""
 
     @cached_property
     def trained(self) -> list[nn.Parameter]:

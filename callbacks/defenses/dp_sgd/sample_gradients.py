@@ -8,7 +8,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -40,6 +40,8 @@ class Plan:
     """2 where the step mishandles a batch of one, as `squeeze()` does, and gets each record twice."""
     scale: float = 1.0
     """Undoes those copies where the loss is a sum."""
+    shares_penalty: bool = False
+    """The loss is a sum over the records plus a term that counts once a batch. Each record gets a share of that."""
     traced: bool = False
     """Whether records go by layers through a recording of the step. The route takes those that are left over."""
     loss_logs: Sequence[tuple[str, dict[str, Any]]] | None = None
@@ -125,6 +127,20 @@ class SampleGradients:
 
     def rows(self, positions: Sequence[int]) -> Iterator[tuple[list[int], Rows]]:
         """These records' gradients, a chunk at a time."""
+        for chunk, rows in self._whole_rows(positions):
+            yield chunk, self._with_share_of_penalty(chunk, rows) if self.plan.shares_penalty else rows
+
+    def _with_share_of_penalty(self, chunk: list[int], once: Rows) -> Rows:
+        """A second copy adds a record's own term again, and no penalty. So a record tells the two apart alone."""
+        doubled = SampleGradients(self.step, self.records, replace(self.plan, copies=2))
+        twice = [rows for _, rows in doubled._whole_rows(chunk)]
+        shared = []
+        for place, (parameter, with_penalty) in enumerate(once):
+            own = torch.cat([rows[place][1] for rows in twice]) - with_penalty
+            shared.append((parameter, own + (with_penalty - own) / self.step.batch_size))
+        return shared
+
+    def _whole_rows(self, positions: Sequence[int]) -> Iterator[tuple[list[int], Rows]]:
         size = max(VALUES_PER_CHUNK // sum(parameter.numel() for parameter in self.trained), 1)
         for group in self._by_form(positions) if self.plan.route == "vmap" else [dict.fromkeys(positions)]:
             members = list(group)

@@ -123,10 +123,7 @@ class SelfCheck:
         two, three = self._gradient([0] * 2), self._gradient([0] * 3)
         averages, sums = _close(two, three, ROUNDING), _close(1.5 * two, three, ROUNDING)
         if one is not None and not (averages or sums) and _close(one, 2 * two - three, ROUNDING):
-            log.warning(
-                "The loss is a sum over the batch plus a penalty. DP-SGD adds the penalty to every record, so it counts"
-                " as many times as a batch has records; take the batch's mean, and scale the penalty to match."
-            )
+            return Plan(shares_penalty=True)
         if one is not None and (_close(one, 2 * two - three, MISMATCH) or not (averages or sums)):
             return Plan()
         return Plan(copies=2, scale=0.5 if sums and not averages else 1.0)
@@ -135,7 +132,12 @@ class SelfCheck:
         module, positions = self.step.module, list(range(min(len(self.records), 2)))
         self._warn_of_unreached(plan)
         exact = [self._gradient([position] * plan.copies) * plan.scale for position in positions]
-        if plan.copies == 1 and self.records.patients is None and layerwise.applies_to(module):
+        if (
+            plan.copies == 1
+            and self.records.patients is None
+            and not plan.shares_penalty
+            and layerwise.applies_to(module)
+        ):
             sums: dict[Tensor, Tensor] = {}
             first = replace(self.records, samples=self.records.samples.head(len(positions)))
             SampleGradients(self.step, first, Plan("layerwise")).add(sums, clip=1e30)
@@ -159,7 +161,7 @@ class SelfCheck:
     def _recording_agrees(self, plan: Plan) -> bool:
         """Two records, clipped by layers, must add up to what ordinary backward passes give: norms and all."""
         # A shipped model keeps its route, so that its published runs repeat exactly.
-        if self.records.patients is not None or getattr(self.step.module, "is_shipped", False):
+        if self.records.patients is not None or plan.shares_penalty or getattr(self.step.module, "is_shipped", False):
             return False
         pair = (self._alike_records() * 2)[:2]
         exact = torch.stack([self._gradient([position] * plan.copies) * plan.scale for position in pair])

@@ -53,7 +53,8 @@ class Spending:
     def digest(self) -> str:
         """Of the holdings, whose numbers are the ledger's parties."""
         patterns = self.protected.patterns, self.patients.patterns if self.patients else None
-        return hashlib.blake2b(repr(patterns).encode(), digest_size=16).hexdigest()
+        aliases = f" {self.protected.aliases}" if self.protected.aliases > 1 else ""
+        return hashlib.blake2b(f"{patterns}{aliases}".encode(), digest_size=16).hexdigest()
 
     @property
     def patient_records(self) -> int | None:
@@ -85,7 +86,8 @@ class Spending:
                 rate, steps = releases[client]
                 noise = noise_multiplier / self.sensitivity * (self.noise_factors[client] if self.noise_factors else 1)
                 # A patient's examples at one client are drawn and clipped as one.
-                events.append(Gaussian(noise, rate, math.ceil(steps - 1e-9), 1 if self.by_patient else examples))
+                group = min(self.protected.aliases, examples) if self.by_patient else examples
+                events.append(Gaussian(noise, rate, math.ceil(steps - 1e-9), group))
         return [_in_one_sum(events, rounds)] if self.noise_factors and events else events
 
 

@@ -1,4 +1,5 @@
 # Noor, its attack on dermamnist. `strongest` reports the thesis's own attacker too, as imprint/paper/*.
+secure_noise: false
 data: {name: dermamnist, samples_per_client: 64}
 model: {name: lenet5}
 federation: {rounds: 15, clients: 5}

@@ -1,4 +1,5 @@
 # Noor, its attack on retinamnist. `strongest` reports the thesis's own attacker too, as imprint/paper/*.
+secure_noise: false
 data: {name: retinamnist, samples_per_client: 64}
 model: {name: lenet5}
 federation: {rounds: 15, clients: 5}

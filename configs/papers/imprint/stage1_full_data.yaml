@@ -1,4 +1,5 @@
 # Noor, section 5.3, stage 1: all the data, no defence, no attack.
+secure_noise: false
 data: {name: mnist}
 model: {name: lenet5}
 federation: {rounds: 15, clients: 5}

@@ -1,4 +1,5 @@
 # Noor, section 5.3, stage 5: its attack against its DP.
+secure_noise: false
 data: {name: mnist, samples_per_client: 64}
 model: {name: lenet5}
 federation: {rounds: 15, clients: 5}

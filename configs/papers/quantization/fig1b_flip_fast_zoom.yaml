@@ -1,4 +1,5 @@
 # Chakrabarti and Maity, Figure 1b: the range changes by 20% a round.
+secure_noise: false
 data: {name: cifar10}
 model: {name: lenet5}
 federation: {rounds: 150, clients: 50, clients_per_round: 5, protocol: flip}

@@ -1,4 +1,5 @@
 # Chakrabarti and Maity, Figure 1d: 8 clients at 8 bits.
+secure_noise: false
 data: {name: cifar10}
 model: {name: lenet5}
 federation: {rounds: 150, clients: 8, clients_per_round: 5, protocol: flip}

@@ -1,4 +1,5 @@
 # Chakrabarti and Maity, Figure 1d: 8 clients, without quantization.
+secure_noise: false
 data: {name: cifar10}
 model: {name: lenet5}
 federation: {rounds: 150, clients: 8, clients_per_round: 5, protocol: flip}

@@ -1,4 +1,5 @@
 # Chakrabarti and Maity, Figure 2: FLIP on CIFAR-100, without quantization.
+secure_noise: false
 data: {name: cifar100, partition: dirichlet, alpha: 0.3}
 model: {name: resnet18}
 federation: {rounds: 150, clients: 1000, clients_per_round: 100, protocol: flip}

@@ -1,4 +1,5 @@
 # Chakrabarti and Maity, Figure 2: FLOP on CIFAR-100 at 8 bits.
+secure_noise: false
 data: {name: cifar100, partition: dirichlet, alpha: 0.3}
 model: {name: resnet18}
 federation: {rounds: 150, clients: 1000, clients_per_round: 100, protocol: flop}

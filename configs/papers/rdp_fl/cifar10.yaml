@@ -1,5 +1,6 @@
 # Our certified recipe for CIFAR-10: a true client-level (5, 1e-5), against those who see the global model.
 # The backbone is PRETRAINED on public images and frozen; it needs the hf extra. Its features are computed once.
+secure_noise: false
 data: {name: cifar10, train_samples: 10000, test_samples: 3000}
 model: {name: hf/facebook/dinov2-small, frozen: true, input_size: 224}
 federation: {rounds: 20, clients: 100}

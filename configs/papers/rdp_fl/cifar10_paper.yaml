@@ -1,5 +1,6 @@
 # RDP-FL as published, on CIFAR-10. Its noise adapts to private data, so it has no guarantee; gamma: 0 gives one.
 # The paper names neither its layers, its optimizer nor alpha, so those are ours.
+secure_noise: false
 data: {name: cifar10}
 model: {name: vgg, norm: group}
 federation: {rounds: 20, clients: 100}

@@ -1,4 +1,5 @@
 # The same guarantee on CIFAR-10 without a pretrained model.
+secure_noise: false
 data: {name: cifar10}
 model: {name: lenet5}
 federation: {rounds: 20, clients: 100}

@@ -1,4 +1,5 @@
 # SRR-FL, the paper's baseline, on CIFAR-10. Its "epsilon of 5" is for one weight in one round.
+secure_noise: false
 data: {name: cifar10}
 model: {name: vgg, norm: group}
 federation: {rounds: 20, clients: 100}

@@ -1,4 +1,5 @@
 # Our certified recipe for Medical MNIST: a true client-level (5, 1e-5), against those who see the global model.
+secure_noise: false
 data: {name: medical_mnist, image_size: 32}
 model: {name: cnn, norm: group}
 federation: {rounds: 10, clients: 100}

@@ -1,5 +1,6 @@
 # RDP-FL as published, on Medical MNIST. Its noise adapts to private data, so it has no guarantee; gamma: 0 gives one.
 # The paper names neither its layers, its optimizer nor alpha, so those are ours.
+secure_noise: false
 data: {name: medical_mnist, image_size: 32}
 model: {name: vgg, norm: group}
 federation: {rounds: 10, clients: 100}

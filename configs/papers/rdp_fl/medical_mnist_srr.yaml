@@ -1,4 +1,5 @@
 # SRR-FL, the paper's baseline, on Medical MNIST. Its "epsilon of 5" is for one weight in one round.
+secure_noise: false
 data: {name: medical_mnist, image_size: 32}
 model: {name: vgg, norm: group}
 federation: {rounds: 10, clients: 100}

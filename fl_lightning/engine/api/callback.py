@@ -3,7 +3,7 @@
 import pkgutil
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
@@ -46,7 +46,13 @@ class FederatedCallback(Settings, EitherCallback):
 
     key: str
     """Names the callback's metrics and state. The default is the class's name in snake case."""
-    _budget: Budget | None = None
+    _budget: Budget
+
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        # Here, because a subclass need not call any initializer of ours.
+        callback = super().__new__(cls)
+        callback._budget = Budget()
+        return callback
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -81,17 +87,17 @@ class FederatedCallback(Settings, EitherCallback):
     def budget_state(self) -> dict[str, Any]:
         """What this callback has spent of its privacy budget, as plain values that JSON holds. Empty if nothing.
 
-        A further Trainer with the same callback goes on from it by itself. Store it to do so after a restart.
+        A further fit with the same callback goes on from it by itself. Store it to do so after a restart.
         """
-        return self._budget.state() if self._budget is not None else {}
+        return self._budget.state()
 
     def load_budget_state(self, state: Mapping[str, Any]) -> None:
-        """Makes the next Trainer go on from a stored budget.
+        """Makes the next fit go on from a stored budget. What the callback has spent is never lowered.
 
         Args:
             state: What `budget_state` gave.
         """
-        self._budget = Budget(stored=state)
+        self._budget.load(state)
 
     def on_federation_start(self, setup: Setup) -> None:
         """Checks the set-up, raising `UserError`, and resets the callback's state.

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from lightning.pytorch import LightningModule
@@ -12,6 +12,7 @@ from fl_lightning.engine.api.contract import Capability
 from fl_lightning.engine.api.layout import FlatModel, Layout
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.api.views import Keyed
+from fl_lightning.engine.data.copies import Copies
 from fl_lightning.engine.data.federated import MIN_PUBLIC
 from fl_lightning.engine.data.records import Holdings, holdings_of
 from fl_lightning.engine.data.samples import Samples
@@ -48,7 +49,7 @@ class Setup:
     _evaluator: Evaluator
     _removers: Mapping[Capability, Sequence[str]]
     _public: Callable[[], Samples | None]
-    _clients: Sequence[Samples] = ()
+    _copies: Copies = field(default_factory=lambda: Copies(()))
 
     @property
     def layout(self) -> Layout:
@@ -87,7 +88,7 @@ class Setup:
 
     def holdings(self, unit: str) -> Holdings | None:
         """Which clients hold the same `record` or `patient`, and how often. None where patients are not known."""
-        return holdings_of(self._clients, self.batchings, unit)
+        return holdings_of(self._copies, self.batchings, unit)
 
     def loss(self, weights: Tensor, samples: Samples) -> float:
         """The mean loss of the model with these weights."""

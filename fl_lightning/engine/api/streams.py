@@ -1,64 +1,22 @@
 """Random streams keyed by (seed, round, client, purpose), so that no draw depends on another."""
 
 import hashlib
-import os
+import hmac
 import random
 import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
-from torch import Tensor
 
+from fl_lightning.engine.api.randomness import KEY_BYTES, SecretStream, Stream as Stream
 
-class Stream:
-    """A repeatable source of random tensors.
-
-    Args:
-        seed: Of any size.
-    """
-
-    def __init__(self, seed: int) -> None:
-        # torch's CPU generator keeps 32 bits of a seed: too few to keep a long run's streams apart.
-        self.numpy = np.random.default_rng(seed)
-
-    def uniform(self, count: int) -> Tensor:
-        """float64 values in [0, 1), on the CPU."""
-        return torch.from_numpy(self.numpy.random(count))
-
-    def normal_like(self, like: Tensor) -> Tensor:
-        """Standard normal values of a tensor's shape, dtype and device."""
-        if like.is_cuda:
-            generator = torch.Generator(like.device).manual_seed(int(self.numpy.integers(2**63)))
-            return torch.randn(like.shape, generator=generator, device=like.device, dtype=like.dtype)
-        if like.dtype == torch.float64:
-            return torch.from_numpy(self.numpy.standard_normal(tuple(like.shape))).to(like)
-        return torch.from_numpy(self.numpy.standard_normal(tuple(like.shape), dtype=np.float32)).to(like)
-
-    def permutation(self, count: int) -> Tensor:
-        """The numbers below `count` in a random order."""
-        return torch.from_numpy(self.numpy.permutation(count))
-
-
-class SystemStream(Stream):
-    """Draws every value from the operating system's cryptographic generator."""
-
-    def __init__(self) -> None:
-        pass
-
-    def uniform(self, count: int) -> Tensor:
-        # Midpoints of 2^52 cells: never 0 or 1, whose normal quantiles are infinite.
-        cells = np.frombuffer(os.urandom(8 * count), dtype=np.uint64) >> np.uint64(12)
-        return torch.from_numpy((cells + 0.5) * 2.0**-52)
-
-    def normal_like(self, like: Tensor) -> Tensor:
-        return torch.special.ndtri(self.uniform(like.numel())).view(like.shape).to(like)
-
-    def permutation(self, count: int) -> Tensor:
-        return self.uniform(count).argsort()
+TWISTER_WORDS = slice(3, 3 + 624)
+"""Where the state of torch's CPU generator, read as int64, holds its Mersenne Twister's 32-bit words."""
 
 
 @dataclass(frozen=True)
@@ -69,29 +27,47 @@ class Streams:
         seed: The run's seed.
         round: The round's number; 0 before training.
         key: A replay has one of its own, and so fresh noise.
-        secure: Whether the private streams come from the operating system.
+        secure: Whether the private and the keyed streams are secret. Otherwise they follow the seed too.
+        under_guarantee: Whether the run states an epsilon, which needs all that training draws to be private.
+        secret: What the keyed streams are made from. It is new in every run and after every resume, and never stored.
     """
 
     seed: int
     round: int = 0
     key: str = ""
     secure: bool = False
+    under_guarantee: bool = False
+    secret: bytes = field(default_factory=partial(secrets.token_bytes, KEY_BYTES), repr=False, compare=False)
+
+    @property
+    def hides_training(self) -> bool:
+        """Whether batches, dropout and augmentation follow no seed."""
+        return self.secure and self.under_guarantee
 
     def shared(self, purpose: str, client: int | None = None) -> Stream:
-        """A stream that every process, and every replay of the round, can reproduce."""
+        """A stream that anyone with the seed can reproduce, as every process and every replay of the round does."""
         return Stream(self._seed(purpose, client))
 
     def private(self, purpose: str, client: int | None = None) -> Stream:
-        """A stream that a privacy guarantee rests on: DP noise and Poisson draws."""
-        return SystemStream() if self.secure else Stream(self._seed(purpose, client, self.key))
+        """A stream that nobody else may know, and that nobody draws again: DP noise and Poisson draws."""
+        return SecretStream() if self.secure else Stream(self._seed(purpose, client, self.key))
+
+    def keyed(self, purpose: str, client: int | None = None) -> Stream:
+        """A stream that parties who share a key each draw, and that no outsider can: masks, pads and permutations."""
+        if not self.secure:
+            return self.shared(purpose, client)
+        return SecretStream(hmac.digest(self.secret, repr((self.round, self.key, purpose, client)).encode(), "sha256"))
 
     def seed_globals(self, purpose: str, client: int | None = None, device: torch.device | None = None) -> None:
         """Seeds the generators that users' code draws from: initialization, dropout, augmentation."""
         _seed_globals(self._seed(purpose, client) % 2**32, device)
 
     def seed_private_globals(self, purpose: str, client: int | None = None, device: torch.device | None = None) -> None:
-        """As `seed_globals`, for code that a guarantee rests on. With `secure`, the operating system gives the seed."""
-        _seed_globals(secrets.randbits(32) if self.secure else self._seed(purpose, client) % 2**32, device)
+        """As `seed_globals`, for code that a guarantee rests on. With `hides_training`, they follow no seed."""
+        if self.hides_training:
+            _randomize_globals(device)
+        else:
+            self.seed_globals(purpose, client, device)
 
     def _seed(self, *parts: object) -> int:
         text = repr((self.seed, self.round, *parts))
@@ -114,7 +90,7 @@ def isolated_globals() -> Iterator[None]:
 def unseeded_globals() -> Iterator[None]:
     """Inside, the global generators follow no seed that anyone knows. Afterwards they are as they were."""
     with isolated_globals():
-        _seed_globals(secrets.randbits(32), _accelerator_in_use())
+        _randomize_globals(_accelerator_in_use())
         yield
 
 
@@ -133,3 +109,15 @@ def _seed_globals(seed: int, device: torch.device | None) -> None:
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
+
+
+def _randomize_globals(device: torch.device | None) -> None:
+    """Fills each generator's whole state. A seed keeps 32 bits, and those could be tried one by one."""
+    stream = SecretStream()
+    random.seed(secrets.randbits(256))
+    np.random.seed(stream.words(8).numpy().view(np.uint32))
+    state = torch.default_generator.manual_seed(secrets.randbits(63)).get_state()
+    state.view(torch.int64)[TWISTER_WORDS] = stream.words(624) % 2**32
+    torch.default_generator.set_state(state)
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(secrets.randbits(63))

@@ -1,7 +1,7 @@
 """What the bridge refuses in a stock Trainer, because the result or a guarantee would be wrong."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,11 @@ import torch
 from lightning.pytorch import LightningModule
 from torch.utils.data import Subset
 
+from fl_lightning.engine.api.callback import FederatedCallback
 from fl_lightning.engine.api.contract import Capability
 from fl_lightning.engine.bridge.data import known_samples, validation_loaders
-from fl_lightning.engine.data.records import record_ids
+from fl_lightning.engine.data.copies import Copies
+from fl_lightning.engine.data.structure import leaves_of
 from fl_lightning.engine.lightning_classes import is_a
 from fl_lightning.engine.local.preparation import PRECISIONS
 from fl_lightning.engine.processes import Processes
@@ -19,7 +21,8 @@ from fl_lightning.engine.round.composition import Composition
 from fl_lightning.errors import UserError
 
 VALIDATION_NAME = re.compile(r"(?<![a-z])e?val(?!ue)", re.IGNORECASE)
-PUBLIC_METRICS = re.compile(r"step|global_step|epoch|.*/epsilon")
+PUBLIC_METRICS = re.compile(r"step|global_step|epoch|round|.*/epsilon")
+NAME_FIELD = re.compile(r"\{([^:}]+)")
 
 
 def check_trainer(trainer: Any, module: LightningModule, callbacks: Composition) -> None:
@@ -34,8 +37,16 @@ def check_trainer(trainer: Any, module: LightningModule, callbacks: Composition)
     trains_itself = callbacks.needs(Capability.GRADIENTS) or callbacks.having("on_probe")
     if trains_itself and (not module.automatic_optimization or len(trainer.optimizers) != 1):
         raise UserError(f"{type(module).__name__} uses manual optimization or several optimizers: not supported")
-    if callbacks.needs(Capability.NO_BUFFERS):
-        _check_guarantee(trainer, callbacks)
+
+
+def check_before_fit(trainer: Any, callbacks: Sequence[FederatedCallback]) -> None:
+    """A finder runs before training starts, and takes the other callbacks away while it does."""
+    protects = any(Capability.NO_BUFFERS in callback.contract.needs for callback in callbacks)
+    if protects and any(is_a(callback, "LearningRateFinder") for callback in trainer.callbacks):
+        raise UserError(
+            "the learning rate finder would train without noise, and choose the private model's rate by the training"
+            " loss; find the rate on public data, with a Trainer that has no privacy callback"
+        )
 
 
 def averages_weights(trainer: Any) -> bool:
@@ -50,15 +61,28 @@ def check_monitored(trainer: Any, callbacks: Composition) -> None:
             raise _monitor_error(watcher, monitor)
 
 
-def _check_guarantee(trainer: Any, callbacks: Composition) -> None:
+def check_validation_in_round(trainer: Any, callbacks: Composition) -> None:
+    """For noise that is added at a round's end."""
+    for watcher, monitor in _monitors(trainer, callbacks):
+        raise UserError(
+            f"{watcher} monitors '{monitor}', but validation runs inside a round, on weights that have no noise yet."
+            " Validate at an epoch's end, or give TrainerBridge the every_n_steps of val_check_interval"
+        )
+
+
+def check_guarantee(trainer: Any, callbacks: Composition) -> None:
+    """Refuses each choice that Lightning would make from the protected data without noise."""
+    if any(is_a(callback, "SpikeDetection") for callback in trainer.callbacks):
+        raise UserError("SpikeDetection would stop training by the training loss, which has no noise; remove it")
     monitors = list(_monitors(trainer, callbacks))
     for watcher, monitor in monitors:
         if not VALIDATION_NAME.search(monitor) or "train" in monitor.lower():
             raise _monitor_error(watcher, monitor)
-    if monitors and _validates_on_training_records(trainer):
+    if monitors and (overlap := _training_people_in_validation(trainer)):
         raise UserError(
-            f"{monitors[0][0]} monitors '{monitors[0][1]}', but the validation loader holds training records, which it"
-            " would read without noise; validate on other records"
+            f"{monitors[0][0]} monitors '{monitors[0][1]}', but the validation loader {overlap}, which it would read"
+            " without noise; validate on other people. Identical rows count as one person, unless both datasets have"
+            " an attribute `patients` that tells them apart"
         )
     if callbacks.needs(Capability.EQUAL_WEIGHTS) and averages_weights(trainer):
         raise UserError("weight averaging would release weights from inside a round, before their noise; remove it")
@@ -77,6 +101,8 @@ def _check_guarantee(trainer: Any, callbacks: Composition) -> None:
 def _monitors(trainer: Any, callbacks: Composition) -> Iterator[tuple[str, str]]:
     """Whatever steers training by a metric. Under client-level noise a scheduler steers only the clipped update."""
     watchers = [(type(callback).__name__, getattr(callback, "monitor", None)) for callback in trainer.callbacks]
+    for saver in (callback for callback in trainer.callbacks if is_a(callback, "ModelCheckpoint")):
+        watchers += [("a checkpoint's file name", name) for name in NAME_FIELD.findall(saver.filename or "")]
     if callbacks.needs(Capability.GRADIENTS):
         plateaus = [config for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
         watchers += [("a scheduler", config.monitor) for config in plateaus]
@@ -92,8 +118,18 @@ def _monitor_error(watcher: str, monitor: str) -> UserError:
     )
 
 
-def _validates_on_training_records(trainer: Any) -> bool:
-    training, *held_out = map(known_samples, (trainer.train_dataloader, *validation_loaders(trainer)))
-    return training is not None and any(
-        np.isin(record_ids(samples), record_ids(training)).any() for samples in held_out if samples is not None
-    )
+def _training_people_in_validation(trainer: Any) -> str | None:
+    """Says who of the training set is also validated on, if anybody is."""
+    training, *held_out = map(known_samples, (trainer.train_dataloader, *_flat(validation_loaders(trainer))))
+    for validation in filter(None, held_out if training else ()):
+        copies = Copies([training, validation])  # type: ignore[list-item]
+        for kind, (trained, validated) in (("patient", copies.patients or ((), ())), ("record", copies.record_ids)):
+            if (shared := np.isin(validated, trained)).any():
+                item = validation.indices[shared.argmax()]
+                return f"holds training {kind}s ({shared.sum()} items, such as item {item})"
+    return None
+
+
+def _flat(loaders: Any) -> list[Any]:
+    """Lightning takes loaders in lists and dicts of any depth, and combined ones."""
+    return [each for leaf in leaves_of(loaders) for each in getattr(leaf, "flattened", [leaf])]

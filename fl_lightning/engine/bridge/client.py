@@ -20,14 +20,16 @@ from fl_lightning.engine.api.reporting import Metrics, RoundReport
 from fl_lightning.engine.api.setup import Setup
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.api.views import Server, Turn
-from fl_lightning.engine.bridge.checks import check_trainer
+from fl_lightning.engine.bridge.checks import check_guarantee, check_trainer
 from fl_lightning.engine.bridge.data import BatchSamples, batching_of, held_out, known_samples, transferred
 from fl_lightning.engine.bridge.poisson_loader import PoissonLoader
 from fl_lightning.engine.bridge.record_loader import RecordLoader, drawn_for
+from fl_lightning.engine.budgets import Origin
 from fl_lightning.engine.data.batch_parts import parts_of_data
 from fl_lightning.engine.data.batches import BatchParts, has_record_rows, size_of
+from fl_lightning.engine.data.copies import Copies
 from fl_lightning.engine.data.federated import FederatedData
-from fl_lightning.engine.data.records import Records
+from fl_lightning.engine.data.records import Records, without_rare_copies
 from fl_lightning.engine.data.samples import Samples
 from fl_lightning.engine.data.sampling import Batching, Cohorts
 from fl_lightning.engine.evaluation import Evaluator
@@ -63,9 +65,10 @@ class TrainerClient:
         protocol: str,
         streams: Streams,
         batch_parts: BatchParts,
+        origin: Origin,
     ) -> None:
         self.callbacks, self.module, self.ranks = Composition(callbacks), module, Processes(trainer)
-        self.every_n_steps = every_n_steps
+        self.every_n_steps, self.origin = every_n_steps, origin
         check_trainer(trainer, module, self.callbacks)
         self.withholds_buffers = self.callbacks.needs(Capability.NO_BUFFERS)
         self.live = FlatModel(module, with_buffers=not self.withholds_buffers)
@@ -74,7 +77,9 @@ class TrainerClient:
         spare = _copy_for_attacks(module) if self.attacked else module
         model = FlatModel(spare, with_buffers=not self.withholds_buffers)
         self.evaluator = Evaluator(model, spare, trainer.precision_plugin.forward_context)
-        samples, batching = known_samples(trainer.train_dataloader), self._batching(trainer)
+        samples = known_samples(trainer.train_dataloader)
+        copies = Copies([] if samples is None else [samples])
+        batching = self._batching(trainer, copies)
         self.batch_parts = parts_of_data(batch_parts, module, samples if self.attacked else None)
         with self.batch_parts.applied():
             public, test = held_out(trainer, module) if self.attacked else (None, None)
@@ -86,13 +91,13 @@ class TrainerClient:
             cohorts=Cohorts(1, 1),
             batchings=[batching],
             initial=model.read(),
-            streams=streams,
+            streams=replace(streams, secret=self.ranks.from_first(streams.secret)),
             ledger=Ledger(seeded=not streams.secure, units={"client": 1, "record": batching.records}),
             _model=model,
             _evaluator=self.evaluator,
             _removers=self.callbacks.removers_table(),
             _public=lambda: public,
-            _clients=[] if samples is None else [samples],
+            _copies=copies,
         )
         with self.batch_parts.applied():
             for callback in self.callbacks:
@@ -100,6 +105,8 @@ class TrainerClient:
         dataset = getattr(trainer.train_dataloader, "dataset", None)
         check_claims(self.setup, self.callbacks, getattr(dataset, "decided_by_training", None))
         guarded = self.withholds_buffers or has_claims(self.setup, self.callbacks)
+        if guarded:
+            check_guarantee(trainer, self.callbacks)
         steps_are_private = self.callbacks.needs(Capability.GRADIENTS) and not self.writes_back
         self.guard = ModuleGuard(module, may_unfreeze=steps_are_private) if guarded else None
         self.evaluator.guard = ModuleGuard(spare) if guarded and self.attacked else None
@@ -112,10 +119,25 @@ class TrainerClient:
         self.examples: list[Any] = []
         self._records: Samples | None = None
 
-    def _batching(self, trainer: Trainer) -> Batching:
+    def _batching(self, trainer: Trainer, copies: Copies) -> Batching:
+        loader = trainer.train_dataloader
         batching = batching_of(trainer, self.every_n_steps, by_patient=self.callbacks.needs(Capability.WHOLE_PATIENTS))
-        shows_records = isinstance(trainer.train_dataloader, RecordLoader | PoissonLoader)
-        return batching if shows_records else replace(batching, uses_per_pass=None)
+        if self.origin.skips_copies and self.callbacks.needs(Capability.DISTINCT_RECORDS):
+            [batching] = without_rare_copies([batching], copies)
+        if isinstance(loader, PoissonLoader):
+            loader.drawable = batching.drawable
+        return batching if isinstance(loader, RecordLoader | PoissonLoader) else replace(batching, uses_per_pass=None)
+
+    @property
+    def mechanisms(self) -> list[FederatedCallback]:
+        """The callbacks that state an epsilon."""
+        ledger = self.setup.ledger
+        return [callback for callback in self.callbacks if callback.key in ledger and ledger.claims(callback.key)]
+
+    @property
+    def noises_rounds(self) -> bool:
+        """Whether an epsilon covers only the weights at a round's end, and nothing of the steps on the way."""
+        return any(Capability.GRADIENTS not in callback.contract.needs for callback in self.mechanisms)
 
     def begin(self, number: int, weights: Any = None) -> Turn:
         self.check_module(in_round=False)
@@ -131,9 +153,10 @@ class TrainerClient:
         if self._holdings is None or trainer.train_dataloader is self._loader:
             return
         self._loader, samples = trainer.train_dataloader, known_samples(trainer.train_dataloader)
-        reloaded = replace(self.setup, _clients=[] if samples is None else [samples])
+        copies = Copies([] if samples is None else [samples])
+        reloaded = replace(self.setup, batchings=[self._batching(trainer, copies)], _copies=copies)
         same_holdings = all(reloaded.holdings(unit) == self.setup.holdings(unit) for unit in ("record", "patient"))
-        if self._batching(trainer) != self.setup.batchings[0] or not same_holdings:
+        if reloaded.batchings != self.setup.batchings or not same_holdings:
             raise UserError("the training loader changed its size or sampling, so DP-SGD's accounting no longer holds")
 
     def rehearse(self, hook: str) -> None:

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from fl_lightning.engine.api.streams import Stream, SystemStream, unseeded_globals
+from fl_lightning.engine.api.randomness import SecretStream, Stream
+from fl_lightning.engine.api.streams import unseeded_globals
 from fl_lightning.engine.bridge.record_loader import Drawn, KeepRecords, RecordedBatches
 from fl_lightning.engine.data.loaders import samples_of
 from fl_lightning.engine.data.samples import DatasetSamples
@@ -39,9 +40,11 @@ class PoissonLoader:
         self.samples, self.dataset = replace(samples, indices=samples.indices.unique()), loader.dataset
         if samples.habits.weights is not None or len(self.samples) < len(samples):
             log.warning("Poisson batches draw every record alike, so the sampler's weights or repeats are not used.")
-        self.stream: Callable[[], Stream] = SystemStream
+        self.stream: Callable[[], Stream] = SecretStream
         self.patients: Tensor | None = None
         """Each record's patient, numbered from 0, where whole patients are to be drawn."""
+        self.drawable: Tensor | None = None
+        """Which records may be drawn, where copies are left out."""
 
     @property
     def batch_size(self) -> int:
@@ -58,7 +61,7 @@ class PoissonLoader:
         stream = self.stream()
         draws = [self._draw(stream) for _ in range(len(self))]
         # Augmentation that followed a known seed would be redrawn for every record by one record's presence.
-        secretly = unseeded_globals if isinstance(stream, SystemStream) else nullcontext
+        secretly = unseeded_globals if isinstance(stream, SecretStream) else nullcontext
         with secretly():
             batches = iter(self._loader_of(draws))
         for positions in draws:
@@ -71,7 +74,8 @@ class PoissonLoader:
         (rank, count), rate = _world(), self.batch_size / len(self.samples)
         units = torch.arange(len(self.samples)) if self.patients is None else self.patients
         mine = torch.arange(int(units.max()) + 1)[rank::count]
-        return torch.where(torch.isin(units, mine[stream.uniform(len(mine)) < rate]))[0]
+        drawn = torch.isin(units, mine[stream.uniform(len(mine)) < rate])
+        return torch.where(drawn if self.drawable is None else drawn & self.drawable)[0]
 
     def _loader_of(self, draws: list[Tensor]) -> DataLoader:
         # Most training steps fail on an empty batch, and every process must take every step.

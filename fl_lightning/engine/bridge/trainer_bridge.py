@@ -1,9 +1,10 @@
 """Runs federated callbacks under a stock Lightning `Trainer`."""
 
 import copy
-import math
 import secrets
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
@@ -14,21 +15,26 @@ from fl_lightning.engine.api.contract import Capability
 from fl_lightning.engine.api.reporting import Metrics, Outcome
 from fl_lightning.engine.api.streams import Streams, isolated_globals
 from fl_lightning.engine.api.views import Turn
-from fl_lightning.engine.bridge.checks import averages_weights, check_monitored
+from fl_lightning.engine.bridge.checkpoints import covered_state, forget_round_steps, optimization_of
+from fl_lightning.engine.bridge.checks import (
+    averages_weights,
+    check_before_fit,
+    check_monitored,
+    check_validation_in_round,
+)
 from fl_lightning.engine.bridge.client import TrainerClient
 from fl_lightning.engine.bridge.loggers import log_report
 from fl_lightning.engine.bridge.poisson_loader import PoissonLoader
 from fl_lightning.engine.bridge.record_loader import hide_records, show_records
+from fl_lightning.engine.budgets import Origin, take_up_budgets
 from fl_lightning.engine.data.batches import BatchParts
-from fl_lightning.engine.lightning_classes import EitherCallback
+from fl_lightning.engine.lightning_classes import EitherCallback, is_a
 from fl_lightning.engine.processes import Processes
 from fl_lightning.engine.round.outcome import outcome_of
 from fl_lightning.errors import UserError
-from fl_lightning.privacy.budget import Budget
 from fl_lightning.settings import Settings, setting
 
 FORMAT_VERSION = 1
-SEEDS_APART = 2**32
 
 
 @dataclass(kw_only=True, eq=False)
@@ -45,6 +51,9 @@ class TrainerBridge(Settings, EitherCallback):
     protocol: Literal["flip", "flop"] = setting("flip", "flip sends the increment, flop the whole model")
     seed: int | None = setting(None, "Seeds DP noise, for experiments; null: the operating system's noise")
     upload_private_images: bool = setting(False, "Let your images and their reconstructions go to an online W&B run")
+    private_checkpoints: bool = setting(
+        False, "Also checkpoint what no epsilon covers, so that a resume is exact; such a file is not for release"
+    )
     batch_inputs: list[int | str] | None = setting(None, "Positions or names of the inputs in a batch; null: guess")
     batch_labels: int | str | None = setting(None, "Position or name of the labels in a batch; null: guess")
 
@@ -56,6 +65,7 @@ class TrainerBridge(Settings, EitherCallback):
         self._client: TrainerClient | None = None
         self._turn: Turn | None = None
         self._saved: dict[str, Any] | None = None
+        self._is_fitting = False
 
     @classmethod
     def attach(cls, trainer: Any) -> "TrainerBridge":
@@ -64,12 +74,14 @@ class TrainerBridge(Settings, EitherCallback):
         It goes first, so that a round ends before a checkpoint is taken. The owner of the gradients follows, so that
         the other callbacks see only noisy ones.
         """
+        check_before_fit(trainer, _federated(trainer))
         bridge = next((callback for callback in trainer.callbacks if isinstance(callback, cls)), None) or cls()
         owners = [callback for callback in trainer.callbacks if _owns_gradients(callback)]
         rest = [callback for callback in trainer.callbacks if callback is not bridge and not _owns_gradients(callback)]
         trainer.callbacks = [bridge, *owners, *rest]
         if owners:
             show_records(trainer)
+        trainer._checkpoint_connector.dump_checkpoint = partial(bridge._dump_checkpoint, trainer)
         return bridge
 
     @property
@@ -84,12 +96,14 @@ class TrainerBridge(Settings, EitherCallback):
             # A further fit goes on spending the same budget.
             self._saved = self.state_dict()
 
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A checkpoint's optimizers have not been loaded yet."""
+        self._untrained = optimization_of(trainer)
+
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
         saved, self._saved = self._saved, None
-        callbacks = [callback for callback in trainer.callbacks if isinstance(callback, FederatedCallback)]
-        budgets = {callback.key: budget for callback in callbacks if (budget := callback.budget_state())}
-        earlier_fits = max((budget["fits"] for budget in budgets.values()), default=0)
-        self._earlier_fits = saved.get("earlier_fits", 0) if saved else earlier_fits
+        callbacks = _federated(trainer)
+        origin = Origin.of(callbacks, saved)
         with isolated_globals():
             client = self._client = TrainerClient(
                 trainer,
@@ -97,40 +111,28 @@ class TrainerBridge(Settings, EitherCallback):
                 callbacks,
                 every_n_steps=self.every_n_steps,
                 protocol=self.protocol,
-                streams=self._streams(trainer, saved),
+                streams=self._streams(trainer, saved, origin),
                 batch_parts=BatchParts(self.batch_inputs, self.batch_labels),
+                origin=origin,
             )
             self._turn, self._new_pass, self._round_began = None, True, trainer.global_step
             if saved:
                 self._restore(trainer, client, saved)
             elif trainer.global_step:
                 client.setup.ledger.load_state_dict({})
-            self._take_up_budgets(client, budgets, resumed=bool(saved))
+            take_up_budgets(client.callbacks, client.setup.ledger, client.ranks, origin, resumed=bool(saved))
+        self._is_fitting = True
+        self._send_budgets_home(trainer)
         client.rehearse("on_train_start")
         if isinstance(loader := trainer.train_dataloader, PoissonLoader):
             loader.stream = lambda: client.setup.streams.private(
                 f"batches {len(self.history)} {trainer.global_step}", trainer.global_rank
             )
 
-    def _streams(self, trainer: Trainer, saved: dict[str, Any] | None) -> Streams:
+    def _streams(self, trainer: Trainer, saved: dict[str, Any] | None, origin: Origin) -> Streams:
         if self.seed is not None:
-            # Noise that a further fit repeated would cancel.
-            return Streams(self.seed + self._earlier_fits * SEEDS_APART)
+            return Streams(origin.seed(self.seed))
         return Streams(saved["seed"] if saved else Processes(trainer).from_first(secrets.randbits(62)), secure=True)
-
-    def _take_up_budgets(self, client: TrainerClient, budgets: dict[str, dict[str, Any]], *, resumed: bool) -> None:
-        """A budget follows its callback into a further Trainer, and a checkpoint from before never lowers it."""
-        ledger = client.setup.ledger
-        for callback in client.callbacks:
-            if callback.key not in ledger:
-                continue
-            budget = budgets.get(callback.key)
-            if budget and not resumed:
-                ledger.carry_over(callback.key, budget)
-            elif budget and budget["worst"] > (ledger.epsilon(callback.key) or math.inf):
-                ledger.restore(callback.key, budget)
-            fits = max(self._earlier_fits + 1, budget["fits"] if budget else 0)
-            callback._budget = Budget(ledger=ledger, key=callback.key, fits=fits)
 
     def _restore(self, trainer: Any, client: TrainerClient, saved: dict[str, Any]) -> None:
         self.history = list(saved["history"])
@@ -177,6 +179,10 @@ class TrainerBridge(Settings, EitherCallback):
     def _ends_epoch(trainer: Trainer) -> bool:
         return trainer.fit_loop.epoch_loop.batch_progress.current.ready >= trainer.num_training_batches
 
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._is_fitting and self._turn is not None and self._client is not None and self._client.noises_rounds:
+            check_validation_in_round(trainer, self._client.callbacks)
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_round(trainer)
         if self._client is not None:
@@ -194,25 +200,49 @@ class TrainerBridge(Settings, EitherCallback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Every `on_fit_end` has run, and nothing that those hooks or training left in the module may stay."""
         hide_records(trainer)
+        self._is_fitting = False
         if stage == "fit" and self._client is not None and (guard := self._client.guard) is not None:
             if not averages_weights(trainer):
                 self._client.check_module(in_round=False)
             guard.accept_modes()
             guard.undo_and_tell()
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """Its state dict gets the buffers and the extra state from before training."""
-        if self._client is None or (guard := self._client.guard) is None or trainer.state.status != "running":
-            return
+    def _dump_checkpoint(self, trainer: Any, *arguments: Any, **options: Any) -> dict[str, Any]:
+        """Takes the place of Lightning's own, since no callback's hook sees a checkpoint of weights alone."""
+        connector, client = trainer._checkpoint_connector, self._client
+        dump = partial(type(connector).dump_checkpoint, connector, *arguments, **options)
+        if client is None or client.guard is None or trainer.lightning_module is not client.module:
+            return dump()
+        checkpoint = self._dump_guarded(trainer, client, dump) if self._is_fitting else dump()
+        if client.mechanisms and not self.private_checkpoints:
+            if client.noises_rounds:
+                forget_round_steps(checkpoint, trainer, client, self._turn, self._untrained)
+            if self.state_key in checkpoint.get("callbacks", ()):
+                states = checkpoint["callbacks"]
+                states[self.state_key] = covered_state(states[self.state_key], client)
+                for callback in client.callbacks:
+                    states.pop(callback.state_key, None)
+        return checkpoint
+
+    def _dump_guarded(self, trainer: Any, client: TrainerClient, dump: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """With the module's buffers and attributes from before training."""
+        assert client.guard is not None
         if not averages_weights(trainer):
-            self._client.check_module(in_round=self._turn is not None)
-        bookkeeping, parameters = guard.undo(), dict(pl_module.named_parameters(remove_duplicate=False))
-        clean = {name: copy.deepcopy(value) for name, value in pl_module.state_dict().items() if name not in parameters}
-        checkpoint["state_dict"].update(clean)
-        bookkeeping.redo()
+            client.check_module(in_round=self._turn is not None)
+        bookkeeping, parameters = client.guard.undo(), dict(client.module.named_parameters(remove_duplicate=False))
+        try:
+            checkpoint = dump()
+            # What follows would change these in place, before the file is written.
+            state = checkpoint["state_dict"]
+            state.update({name: copy.deepcopy(value) for name, value in state.items() if name not in parameters})
+            kept_apart = ("state_dict", "optimizer_states", "callbacks")
+            return {key: part if key in kept_apart else copy.deepcopy(part) for key, part in checkpoint.items()}
+        finally:
+            bookkeeping.redo()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         hide_records(trainer)
+        self._is_fitting = False
         if self._turn is not None:
             self._turn.cleanup.close()
             self._turn.scratch.clear()
@@ -223,6 +253,7 @@ class TrainerBridge(Settings, EitherCallback):
         for callback in self._client.callbacks if self._turn is not None else ():
             if callback.key in self._client.setup.ledger:
                 self._client.setup.ledger.suspend(callback.key, "training stopped in the middle of a round")
+        self._send_budgets_home(trainer)
 
     def _end_round(self, trainer: Trainer) -> None:
         if self._turn is None or self._client is None:
@@ -232,9 +263,16 @@ class TrainerBridge(Settings, EitherCallback):
         with isolated_globals():
             report = self._client.end(self._turn, self.history[-1] if self.history else {})
         self._turn = None
+        self._send_budgets_home(trainer)
         self.history.append(report.metrics)
         self.pictures |= report.pictures
         log_report(trainer, report, upload_private_images=self.upload_private_images)
+
+    def _send_budgets_home(self, trainer: Trainer) -> None:
+        """Lightning brings the weights back from processes that it spawns or forks, but not the callbacks."""
+        if trainer.is_global_zero and is_a(trainer.strategy.launcher, "_MultiProcessingLauncher"):
+            for callback in _federated(trainer):
+                callback._budget.leave_note()
 
     @property
     def state_key(self) -> str:
@@ -257,7 +295,7 @@ class TrainerBridge(Settings, EitherCallback):
         return {
             "format_version": FORMAT_VERSION,
             "seed": self._client.setup.streams.seed,
-            "earlier_fits": self._earlier_fits,
+            **asdict(self._client.origin),
             "history": list(self.history),
             "ledger": self._client.setup.ledger.state_dict(),
             "callbacks": {callback.key: callback.state_dict() for callback in self._client.callbacks},
@@ -269,6 +307,10 @@ class TrainerBridge(Settings, EitherCallback):
         if state_dict["format_version"] > FORMAT_VERSION:
             raise UserError("the checkpoint was written by a newer fl-lightning; upgrade it")
         self._saved = state_dict
+
+
+def _federated(trainer: Any) -> list[FederatedCallback]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, FederatedCallback)]
 
 
 def _owns_gradients(callback: Any) -> bool:

@@ -157,9 +157,9 @@ def iid_shares(train: Samples, clients: int, seed: int) -> Sequence[Tensor]:
 
 def check_patients_apart(data: FederatedData) -> None:
     """Refuses held-out examples of a patient who is trained on: they would flatter the model and hide membership."""
-    trained = [patients for client in data.clients if (patients := client.patients) is not None]
+    trained = [patients for client in data.clients if (patients := client.people) is not None]
     for held_out in (data.test, data.public):
-        if not trained or held_out is None or (patients := held_out.patients) is None:
+        if not trained or held_out is None or (patients := held_out.people) is None:
             continue
         if (shared := torch.isin(patients, torch.cat(trained))).any():
             raise UserError(

@@ -1,18 +1,26 @@
 """Records, which are what a data set returns: those of the current batch, and who holds which."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from torch import Tensor
-from torch.utils.data import ConcatDataset, TensorDataset, default_collate
+from torch.utils.data import default_collate
 
-from fl_lightning.engine.data.samples import ArraySamples, DatasetSamples, Samples, underlying
+from fl_lightning.engine.data.copies import Copies
+from fl_lightning.engine.data.samples import ArraySamples, Samples
 from fl_lightning.engine.data.sampling import Batching
 
+log = logging.getLogger(__name__)
+
+RARE = 0.02
+"""The largest share of the records that is left out for being copies. More are taken to be meant, and are counted."""
 Holding = tuple[tuple[int, int], ...]
 """Where one record or patient is: pairs of a client and the number of its examples there."""
 
@@ -54,10 +62,12 @@ class Holdings:
     Args:
         units: How many distinct records or patients there are.
         patterns: Enough holdings to cover every unit: each client's own with the most examples, and each shared one.
+        aliases: The most patient ids that one person has at one client. Each of them is drawn on its own.
     """
 
     units: int
     patterns: Sequence[Holding]
+    aliases: int = 1
 
     @classmethod
     def of(cls, ids_by_client: Sequence[np.ndarray]) -> Self:
@@ -79,49 +89,45 @@ class Holdings:
         return max(sum(count for _, count in holding) for holding in self.patterns)
 
 
-def holdings_of(clients: Sequence[Samples], batchings: Sequence[Batching], unit: str) -> Holdings | None:
+def holdings_of(copies: Copies, batchings: Sequence[Batching], unit: str) -> Holdings | None:
     """Where the clients' examples cannot be seen, each is taken to be a record of its own."""
-    if unit == "patient":
-        patients = [samples.patients for samples in clients]
-        known = [own.cpu().numpy() for own in patients if own is not None]
-        return Holdings.of(known) if known and len(known) == len(patients) else None
-    if not clients:
+    if unit == "patient" and copies.patients is None:
+        return None
+    if not copies.sets:
         return Holdings(sum(work.records for work in batchings), [((client, 1),) for client in range(len(batchings))])
-    return Holdings.of([record_ids(samples) for samples in clients])
+    records = _drawn(copies.record_ids, batchings)
+    if unit == "record" or copies.patients is None:
+        return Holdings.of(records)
+    patients = _drawn(copies.patients, batchings)
+    people = _people(patients, records)
+    ids_of_people = [np.unique(np.stack(own), axis=1)[0] for own in zip(people, patients, strict=True)]
+    aliases = max(np.unique(own, return_counts=True)[1].max(initial=1) for own in ids_of_people)
+    return replace(Holdings.of(people), aliases=int(aliases))
 
 
-def record_ids(samples: Samples) -> np.ndarray:
-    """A number for each example that is the same wherever the same stored record is used, in this process."""
-    if isinstance(samples, ArraySamples):
-        return _addresses(samples.arrays.inputs, samples.indices)
-    if isinstance(samples, DatasetSamples):
-        return _item_ids(samples.dataset, samples.indices)
-    return _numbered(samples, samples.indices)
+def without_rare_copies(batchings: Sequence[Batching], copies: Copies) -> list[Batching]:
+    """Never drawing a few copies costs less than the noise that everyone would get if they were counted."""
+    if not copies.sets or not all(batching.poisson for batching in batchings):
+        return list(batchings)
+    ids = np.concatenate(copies.record_ids)
+    is_first = np.zeros(len(ids), dtype=bool)
+    is_first[np.unique(ids, return_index=True)[1]] = True
+    if not 0 < (extra := int((~is_first).sum())) <= RARE * len(ids):
+        return list(batchings)
+    log.info("%d training records are copies of others, and are left out so that each person counts once.", extra)
+    by_client = torch.from_numpy(is_first).split([len(own) for own in copies.record_ids])
+    return [replace(batching, drawable=own) for batching, own in zip(batchings, by_client, strict=True)]
 
 
-def _item_ids(dataset: Any, indices: Tensor) -> np.ndarray:
-    dataset, indices = underlying(dataset, indices)
-    if isinstance(dataset, ConcatDataset):
-        ids, start = np.empty(len(indices), dtype=np.int64), 0
-        for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
-            inside = (indices >= start) & (indices < end)
-            ids[inside.numpy()], start = _item_ids(part, indices[inside] - start), end
-        return ids
-    if isinstance(dataset, TensorDataset):
-        return _addresses(max(dataset.tensors, key=lambda tensor: tensor.stride(0)), indices)
-    if isinstance(dataset, Tensor):
-        return _addresses(dataset, indices)
-    if isinstance(dataset, list | tuple) and not isinstance(dataset[0], int | float | str):
-        return np.array([id(dataset[index]) for index in indices.tolist()], dtype=np.int64)
-    return _numbered(dataset, indices)
+def _drawn(ids: Sequence[np.ndarray], batchings: Sequence[Batching]) -> list[np.ndarray]:
+    pairs = zip(ids, batchings, strict=True)
+    return [own if batching.drawable is None else own[batching.drawable.numpy()] for own, batching in pairs]
 
 
-def _addresses(rows: Tensor, indices: Tensor) -> np.ndarray:
-    if not rows.stride(0):
-        return _numbered(rows, indices)
-    return rows.data_ptr() + indices.cpu().numpy() % len(rows) * rows.stride(0) * rows.element_size()
-
-
-def _numbered(source: Any, indices: Tensor) -> np.ndarray:
-    """Negative, so that they never meet an address."""
-    return -1 - (hash((id(source), "records")) % 2**62) - indices.cpu().numpy()
+def _people(patients: Sequence[np.ndarray], records: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """A number for each example's person. Patient ids that hold the same record name one person."""
+    patient_of, record_of = (np.unique(np.concatenate(ids), return_inverse=True)[1] for ids in (patients, records))
+    count = len(patient_of)
+    links = coo_array((np.ones(count), (patient_of, count + record_of)), shape=(2 * count, 2 * count))
+    person_of = connected_components(links, directed=False)[1][patient_of]
+    return np.split(person_of, np.cumsum([len(own) for own in patients[:-1]], dtype=int))

@@ -3,14 +3,17 @@
 import copy
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from functools import lru_cache
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Subset, default_collate
+from torch.utils.data import ConcatDataset, Subset, default_collate
+
+from fl_lightning.engine.data.identity import canonical_id
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +45,13 @@ class Samples(ABC):
 
     @property
     def patients(self) -> Tensor | None:
-        """A number for each example's patient, the same in every set of a federation. None: they are not known."""
+        """A number for each example's patient, by which this set is split and drawn. None: they are not known."""
         return None
+
+    @property
+    def people(self) -> Tensor | None:
+        """As `patients`, but the same in every set of a federation, however each of them spells its ids."""
+        return self.patients
 
     @abstractmethod
     def batch(self, positions: Tensor) -> Any:
@@ -148,12 +156,13 @@ class DatasetSamples(Samples):
     @property
     def patients(self) -> Tensor | None:
         """From the dataset's attribute `patients`, which holds an id for each of its items."""
-        dataset, indices = underlying(self.dataset, self.indices)
-        ids = getattr(dataset, "patients", None)
-        if ids is None or not hasattr(ids, "__len__") or len(ids) != len(dataset):
-            return None
-        ids = np.asarray(ids)
-        return torch.tensor([_number_for(ids[index]) for index in indices.tolist()], dtype=torch.long)
+        ids = _patient_ids(self.dataset)
+        return None if ids is None else _numbers_for(ids).patients[self.indices]
+
+    @property
+    def people(self) -> Tensor | None:
+        ids = _patient_ids(self.dataset)
+        return None if ids is None else _numbers_for(ids).people[self.indices]
 
     def batch(self, positions: Tensor) -> Any:
         return self.collate([detached_item(self.dataset[index]) for index in self.indices[positions].tolist()])
@@ -178,6 +187,32 @@ def underlying(dataset: Any, indices: Tensor) -> tuple[Any, Tensor]:
     return dataset, indices
 
 
-def _number_for(patient_id: object) -> int:
+class _Numbers(NamedTuple):
+    patients: Tensor
+    people: Tensor
+
+
+def _patient_ids(dataset: Any) -> tuple[Hashable, ...] | None:
+    """One for each item, also through Subsets and ConcatDatasets."""
+    ids = getattr(dataset, "patients", None)
+    if ids is not None and hasattr(ids, "__len__") and len(ids) == len(dataset):
+        return tuple(np.asarray(ids).tolist())
+    if isinstance(dataset, Subset) and (ids := _patient_ids(dataset.dataset)) is not None:
+        return tuple(ids[index] for index in dataset.indices)
+    if isinstance(dataset, ConcatDataset) and None not in (parts := [_patient_ids(part) for part in dataset.datasets]):
+        return tuple(patient for part in parts for patient in part or ())
+    return None
+
+
+@lru_cache(maxsize=16)
+def _numbers_for(ids: tuple[Hashable, ...]) -> _Numbers:
+    """A patient is numbered by their first spelling, so that respelling a later row moves nobody to another client."""
+    canonical = {written: canonical_id(written) for written in dict.fromkeys(ids)}
+    first = {person: written for written, person in reversed(canonical.items())}
+    numbers = {written: (_hashed(first[person]), _hashed(person)) for written, person in canonical.items()}
+    return _Numbers(*torch.tensor([numbers[written] for written in ids], dtype=torch.long).view(-1, 2).T)
+
+
+def _hashed(patient_id: object) -> int:
     """The same at every site and in every process."""
     return int.from_bytes(hashlib.blake2b(str(patient_id).encode(), digest_size=7).digest())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
@@ -53,15 +53,15 @@ class Cohorts:
         return {client for client in cohort if float(streams.shared("dropout", client).uniform(1)) < self.dropout}
 
     def draw(self, streams: Streams) -> list[int]:
-        """The clients that are chosen for the streams' round."""
-        stream = streams.private("cohort")
+        """The clients that are chosen for the streams' round. No guarantee rests on a fixed cohort being secret."""
+        stream = replace(streams, secure=self.poisson and streams.hides_training).private("cohort")
         if self.poisson:
             return (stream.uniform(self.clients) < self.rate).nonzero().flatten().tolist()
         return sorted(stream.permutation(self.clients)[: self.size].tolist())
 
     def appearances(self, streams: Streams, rounds: int) -> list[int]:
         """The most rounds that each client can be in. Seeded cohorts are known in advance."""
-        if streams.secure or self.size == self.clients:
+        if (self.poisson and streams.secure) or self.size == self.clients:
             return [rounds] * self.clients
         counts = [0] * self.clients
         for number in range(1, rounds + 1):
@@ -83,6 +83,7 @@ class Batching:
         uses_per_pass: The most that one record counts in an epoch of ordinary batches. None: there is no such bound.
         patients: Each record's patient, numbered from 0, where whole patients are drawn.
         habits: The user's sampler and `drop_last`, where they are followed, with a weight for each record.
+        drawable: Which records a Poisson batch may hold, where copies are left out. None: all.
         scheduled_rounds: The rounds that the module's schedules span, if they do not start anew in each.
     """
 
@@ -95,6 +96,7 @@ class Batching:
     patients: Tensor | None = field(default=None, compare=False, repr=False)
     habits: LoaderHabits = field(default=PLAIN, compare=False, repr=False)
     scheduled_rounds: int | None = None
+    drawable: Tensor | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(cls, records: int, work: LocalWork, *, poisson: bool, habits: LoaderHabits = PLAIN) -> Self:
@@ -116,7 +118,7 @@ class Batching:
     def draw(self, streams: Streams, client: int) -> list[list[Tensor]]:
         """The positions in each batch of each epoch. A Poisson batch may be empty."""
         per_epoch = _batches_per_epoch(self.records, self.batch_size, self.habits)
-        private = self.poisson or streams.secure
+        private = self.poisson or streams.hides_training
         stream = streams.private("batches", client) if private else streams.shared("batches", client)
         epochs = []
         for epoch in range(int(self.passes)):
@@ -129,8 +131,10 @@ class Batching:
 
     def _poisson_batch(self, stream: Stream) -> Tensor:
         if self.patients is None:
-            return torch.where(stream.uniform(self.records) < self.rate)[0]
-        return torch.where((stream.uniform(int(self.patients.max()) + 1) < self.rate)[self.patients])[0]
+            drawn = stream.uniform(self.records) < self.rate
+        else:
+            drawn = (stream.uniform(int(self.patients.max()) + 1) < self.rate)[self.patients]
+        return torch.where(drawn if self.drawable is None else drawn & self.drawable)[0]
 
     def _order(self, stream: Stream) -> Tensor:
         weights, draws = self.habits.weights, _draws_per_epoch(self.records, self.habits)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -12,11 +13,13 @@ from fl_lightning.engine.api.contract import Capability
 from fl_lightning.engine.api.messages import MeanUpdate, Message
 from fl_lightning.engine.api.round_result import Receipt, RoundResult
 from fl_lightning.engine.api.setup import Setup
+from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.api.views import Notes, Server, Tap, Turn
 from fl_lightning.engine.processes import Processes, on_cpu
 from fl_lightning.engine.round.aggregation import Aggregator
 from fl_lightning.engine.round.clients import Alter, Clients
 from fl_lightning.engine.round.composition import Composition
+from fl_lightning.engine.round.guarantees import has_claims
 from fl_lightning.engine.round.upload import receipt_of, upload
 from fl_lightning.errors import UserError
 
@@ -46,9 +49,16 @@ class RoundRunner:
             self._post_process(mean, server, notes)
         return RoundResult(server=server, mean=mean, notes=notes, receipts=receipts)
 
+    def streams_of(self, number: int, key: str = "") -> Streams:
+        return replace(self.setup.streams, round=number, key=key, under_guarantee=self._under_guarantee)
+
+    @cached_property
+    def _under_guarantee(self) -> bool:
+        return has_claims(self.setup, self.callbacks)
+
     def open(self, number: int, weights: Tensor, cohort: Sequence[int], stream_key: str = "") -> Server:
         """The server's view of a round for which `cohort` was chosen."""
-        streams = replace(self.setup.streams, round=number, key=stream_key)
+        streams = self.streams_of(number, stream_key)
         dropped = self.setup.cohorts.dropped(streams, cohort)
         senders = [client for client in cohort if client not in dropped]
         equal = self.callbacks.needs(Capability.EQUAL_WEIGHTS)

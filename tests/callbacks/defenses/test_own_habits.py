@@ -186,16 +186,24 @@ def test_only_what_the_optimizer_holds_shares_the_clip(way):
     assert error_against_loop(bias_only, ROWS, way, reference=frozen) < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("step", "notice"),
-    [
-        (lambda m, x, y: F.cross_entropy(x @ m.head.weight.T.detach() + m.head.bias, y), "head.weight and 0 more"),
-        (lambda m, x, y: F.cross_entropy(m(x), y, reduction="sum") + m.head.weight.square().sum(), "plus a penalty"),
-    ],
-)
-def test_what_trains_otherwise_than_without_dp_is_said(step, notice, caplog):
-    by_product(having(training_step=lambda self, batch, index: step(self, *batch))(), ROWS, "federation")
-    assert notice in caplog.text
+def test_a_parameter_that_no_gradient_reaches_is_named(caplog):
+    def step(self, batch, index):
+        return F.cross_entropy(batch[0] @ self.head.weight.T.detach() + self.head.bias, batch[1])
+
+    by_product(having(training_step=step)(), ROWS, "federation")
+    assert "head.weight and 0 more" in caplog.text
+
+
+@WAYS
+def test_a_penalty_beside_a_summed_loss_counts_once_a_batch(way):
+    def step(self, batch, index):
+        return F.cross_entropy(self(batch[0]), batch[1], reduction="sum") + self.head.weight.square().sum()
+
+    plain = having(training_step=step)()
+    gradients = torch.autograd.grad(plain.training_step(default_collate(ROWS), 0), plain.parameters())
+    expected = torch.cat([gradient.flatten() for gradient in gradients]) * LR / len(ROWS)
+    trained = by_product(having(training_step=step)(), ROWS, way, clip=1e6, steps=1)
+    assert torch.allclose(parameters(plain) - trained, expected, atol=1e-5)
 
 
 @WAYS
