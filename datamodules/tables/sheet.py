@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import charset_normalizer
@@ -145,7 +145,8 @@ def _workbook_grids(path: Path) -> dict[str, Iterator[Row]]:
         ) from None
     except ValueError as error:
         raise UserError(f"cannot read the workbook {path}: {error}") from error
-    return {name: (Row(number, list(map(_cell_text, row))) for number, row in rows) for name, rows in sheets.items()}
+    text_of = lru_cache(4096)(_cell_text)  # Most columns repeat a few values, which then share their memory.
+    return {name: (Row(number, list(map(text_of, row))) for number, row in rows) for name, rows in sheets.items()}
 
 
 def _cell_text(value: float | str) -> str:
