@@ -46,7 +46,7 @@ def publish(
     write_file(root / "audit.json", json_bytes(content | {"columns": titles, "ranked_by": ranked_by, "totals": spent}))
     header = ["Defence", "Cost", *titles.values()]
     table = [
-        [row["label"], row["cost"], *("{verdict}: {detail}".format(**cell) for cell in row["cells"].values())]
+        [row["label"], row["cost"], *(f"{words.verdict(cell)}: {cell['detail']}" for cell in row["cells"].values())]
         for row in rows
     ]
     write_file(root / "audit.csv", csv_bytes(header, table))
@@ -131,7 +131,7 @@ def audit_page(title: str, findings: Findings, config: Config, **parts: Any) -> 
 def _brief(row: Mapping[str, Any]) -> str:
     by_verdict: dict[str, list[str]] = {}
     for name, cell in row["cells"].items():
-        by_verdict.setdefault(cell["verdict"], []).append(name)
+        by_verdict.setdefault(words.verdict(cell), []).append(name)
     lines = [f"{word}: {', '.join(names)}" for word, names in by_verdict.items() if word != verdicts.FAILED]
     if verdicts.FAILED in by_verdict:
         failed = {name: row["cells"][name] for name in by_verdict[verdicts.FAILED]}

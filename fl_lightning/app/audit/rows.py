@@ -67,10 +67,7 @@ def row_of(
         "changes": setup.changes,
         "failure": failure,
         "cost": cost,
-        "guarantee": "; ".join(
-            evidence.bound_of(statement) + ("" if statement["proven"] else ", which is no guarantee")
-            for statement in stated
-        ),
+        "guarantee": "; ".join(map(_guarantee, stated)),
         "cells": cells_of(summary, columns, failure, left_out),
         "privacy": evidence.statements(summary),
         **figures_of(summary),
@@ -78,6 +75,12 @@ def row_of(
         "metrics_std": {name: value for name, value in summary["std"].items() if "/" in name},
         "seeds": [{key: seed[key] for key in ("seed", "folder", "failure")} | figures_of(seed) for seed in seeds],
     }
+
+
+def _guarantee(statement: Mapping[str, Any]) -> str:
+    if not statement["proven"]:
+        return f"{evidence.bound_of(statement)}, which is no guarantee"
+    return evidence.bound_of(statement) + ", seeded and not for release" * statement.get("seeded", False)
 
 
 def cells_of(

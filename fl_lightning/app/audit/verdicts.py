@@ -65,7 +65,8 @@ def cell(
         return found
     covered = f"it gets {result.leaked}, which this covers: " if copied else ""
     detail = f"{evidence.bound_of(covering[0])}; {covered}{result.detail}"
-    return found | {"verdict": PROVEN, "detail": detail, "statement": covering[0]["sentence"], "model_copied": copied}
+    proof = {"statement": covering[0]["sentence"], "seeded": evidence.is_seeded(summary)}
+    return found | {"verdict": PROVEN, "detail": detail, "model_copied": copied} | proof
 
 
 def cost(summary: Summary, undefended: Summary) -> str:

@@ -70,6 +70,10 @@ class Assessment:
         return not self.failure and all(check.met for check in self.checks)
 
     @property
+    def is_seeded(self) -> bool:
+        return evidence.is_seeded(self.summary)
+
+    @property
     def statement(self) -> Mapping[str, Any] | None:
         """The guarantee against the strongest adversary."""
         stated = [] if self.failure else evidence.guarantees(self.summary)
@@ -86,15 +90,15 @@ class Assessment:
         covered = [evidence.WHO[adversary] for adversary in WHO_THEY_ARE if self._covering(adversary)]
         exposed = [evidence.WHO[adversary] for adversary in WHO_THEY_ARE if not self._covering(adversary)]
         it = "It" if self.checks else self.subject
+        has = "would have, with secret noise," if self.is_seeded else "has"
         if not covered:
             sentences.append(f"{it} has no privacy guarantee that limits an attacker in practice.")
         elif exposed:
-            sentences.append(
-                f"{it} has proven privacy against {words.listed(covered)}, but NOT {words.listed(exposed)}."
-            )
+            against = f"{words.listed(covered)}, but NOT {words.listed(exposed)}"
+            sentences.append(f"{it} {has} proven privacy against {against}.")
         else:
-            sentences.append(f"{it} has proven privacy against the server and anyone else.")
-        if covered and evidence.is_seeded(self.summary):
+            sentences.append(f"{it} {has} proven privacy against the server and anyone else.")
+        if covered and self.is_seeded:
             sentences.append(words.SEEDED)
         if got := [secret for adversary in WHO_THEY_ARE for secret in self._leaked_to(adversary)]:
             attacks = "Attacks on it" if exposed else "A proof limits leaks and does not end them: attacks"
@@ -111,7 +115,7 @@ class Assessment:
         states = {protection.state for protection in self.protections}
         if not self.is_met or (self.statement is None and "leaks" in states):
             return "leaks"
-        return "proven" if self.checks and states == {"proven"} and not evidence.is_seeded(self.summary) else "not"
+        return "proven" if self.checks and states == {"proven"} else "not"
 
     @property
     def protections(self) -> list[Protection]:
@@ -125,10 +129,11 @@ class Assessment:
             )
         # Rounded up, so that the words never promise more than the figure.
         found, unit = math.ceil(1000 * statement["risk"]["tpr_at_1pct_fpr"] - 1e-9), statement["unit"]
+        premise = "This holds only with secret noise, which this run did not have. " * self.is_seeded
         return (
-            f"Suppose that an attacker whom the proof covers knows everything else, and tries to tell whether a {unit}"
-            f" was used in training. If it wrongly names 10 of every 1,000 that were not, it can rightly name at most"
-            f" {found} of every 1,000 that were; guessing names 10."
+            f"{premise}Suppose that an attacker whom the proof covers knows everything else, and tries to tell whether"
+            f" a {unit} was used in training. If it wrongly names 10 of every 1,000 that were not, it can rightly name"
+            f" at most {found} of every 1,000 that were; guessing names 10."
         ) + " A person with several records is at more risk." * (unit == "record")
 
     @property
@@ -179,13 +184,15 @@ class Assessment:
 
     def _protection(self, adversary: Adversary) -> Protection:
         who, statement, got = WHO_THEY_ARE[adversary], self._covering(adversary), self._leaked_to(adversary)
-        proof = f"Proven: {evidence.bound_of(statement)}." if statement else "Nothing is proven."
+        proof = "Nothing is proven."
+        if statement:
+            proof = f"{words.capitalized(words.proven(seeded=self.is_seeded))}: {evidence.bound_of(statement)}."
         if got:
             within = ", which did not disprove it" if statement else ""
             return Protection(who, "leaks", f"{proof} An attack got {words.secrets(got)}{within}.")
         if any(cell["adversary"] == adversary and cell.get("model_copied") for cell in self.cells.values()):
             proof += " They can copy the model."
-        return Protection(who, "proven" if statement else "not proven", proof)
+        return Protection(who, "proven" if statement and not self.is_seeded else "not proven", proof)
 
 
 def _conditions(statement: Mapping[str, Any]) -> Iterator[str]:

@@ -50,7 +50,8 @@ def _guarantee(statement: Mapping[str, Any]) -> str:
             f"{epsilon} is no guarantee: its delta, {delta}, is not known to be below one over the number of {unit}s."
         )
     who = ADVERSARIES[statement["against"]]
-    return f"{epsilon} is proven at delta {delta} for one {unit}, against {who}."
+    holds = words.proven(seeded=True) if statement.get("seeded") else "is proven"
+    return f"{epsilon} {holds} at delta {delta} for one {unit}, against {who}."
 
 
 def page(
@@ -89,7 +90,7 @@ def page(
         for label, folder in runs.items()
     ]
     environment = jinja2.Environment(loader=jinja2.PackageLoader("fl_lightning.app.reports"), autoescape=True)
-    environment.filters |= {"inline": _inline, "short": short, "brief": evidence.brief}
+    environment.filters |= {"inline": _inline, "short": short, "brief": evidence.brief, "verdict": words.verdict}
     environment.filters["score_name"] = lambda score: words.capitalized(words.score_name(score))
     content = environment.get_template("report.html").render(
         title=title,

@@ -22,6 +22,16 @@ SEEDED = (
 PLAIN_SECRETS = {"membership": "signs of whose data was used", "inputs": "training examples"}
 
 
+def proven(*, seeded: bool) -> str:
+    """Seeded noise can be subtracted, so its proof is about another run: the same one with secret noise."""
+    return "would be proven with secret noise" if seeded else "proven"
+
+
+def verdict(cell: Mapping[str, Any]) -> str:
+    """An audit's cell in a word or a few."""
+    return proven(seeded=cell.get("seeded", False)) if cell["verdict"] == "proven" else cell["verdict"]
+
+
 def secrets(leaked: Sequence[str]) -> str:
     """What attacks got, for a reader who does not know the field's terms."""
     return listed([PLAIN_SECRETS.get(secret, secret) for secret in dict.fromkeys(leaked)])

@@ -64,3 +64,12 @@ def test_a_leak_under_a_proof_and_a_copied_model_are_said_in_plain_words():
     assert found.headline.endswith("does not end them: attacks got signs of whose data was used.")
     assert ["copy the model" in protection.text for protection in found.protections] == [False, True, False, False]
     assert any(condition.startswith("Release no model from these trials") for condition in found.conditions)
+
+
+def test_seeded_noise_is_nowhere_worded_as_proven():
+    found = assess("server", seeded=True)
+    assert "has proven privacy" not in found.headline
+    assert "not for release" in found.headline
+    assert found.tone != "proven"
+    assert {protection.state for protection in found.protections} == {"not proven"}
+    assert found.risk.startswith("This holds only with secret noise")

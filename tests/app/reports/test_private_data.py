@@ -1,0 +1,63 @@
+"""What leaves a run on the user's own data: on its page, and for W&B."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import wandb
+
+from helpers import wandb_history, wandb_records
+
+OWN = "data.name=npz", "data.root=own.npz", "model.name=mlp", "federation.rounds=1", "federation.clients=2"
+ATTACKED = "callbacks.dp_sgd.noise_multiplier=4", "callbacks.imprint.attacker=paper", "output_dir=run"
+
+
+@pytest.fixture(autouse=True)
+def own_images(isolated):
+    images, labels = np.random.default_rng(0).integers(0, 255, (440, 8, 8), dtype=np.uint8), np.arange(440) % 2
+    splits = {"train_images": images[:40], "train_labels": labels[:40]}
+    np.savez("own.npz", **splits, test_images=images[40:], test_labels=labels[40:])
+
+
+def page(path="run/report.html"):
+    return Path(path).read_text(encoding="utf-8")
+
+
+def test_by_default_examples_and_figures_without_noise_stay_in_the_run_folder(cli):
+    status, output = cli("train", *OWN, *ATTACKED)
+    wandb.teardown()
+    assert status == 0, output
+    assert "<figure>" not in page()
+    assert "run/media" in output
+    assert "report.images=true" in output
+    assert list(Path("run/media").glob("imprint_*.png"))
+
+    sent = {name for row in wandb_history("run") for name in row if not name.startswith(("_", "global/", "clients/"))}
+    assert sent == {"round", "dp_sgd/epsilon"}
+    assert not list(Path("run/wandb").rglob("*.png"))
+    everything = "".join(map(str, wandb_records("run")))
+    assert [name for name in ("train/loss", "imprint/", "findings", "units") if name in everything] == []
+
+    cli("report", "run", "--images", "-o", "asked.html")
+    assert "<figure>" in page("asked.html")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ("data.public=all",),
+        ("report.images=true", "wandb.upload_private_images=true", "wandb.upload_private_metrics=true"),
+    ],
+)
+def test_they_leave_when_asked_or_declared_public(cli, settings):
+    cli("train", *OWN, *ATTACKED, *settings)
+    wandb.teardown()
+    assert "<figure>" in page()
+    assert "train/loss" in wandb_history("run")[0]
+    assert list(Path("run/wandb").rglob("client_0*.png"))
+
+
+def test_a_seeded_runs_page_does_not_call_its_epsilon_proven(cli):
+    cli("train", *OWN, *ATTACKED, "secure_noise=false", "wandb.mode=disabled")
+    assert "is proven" not in page()
+    assert "would be proven with secret noise" in page()
