@@ -8,11 +8,10 @@ from functools import partial
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_info
 
 from fl_lightning.engine.api.callback import FederatedCallback
 from fl_lightning.engine.api.contract import Capability
-from fl_lightning.engine.api.reporting import Metrics, Outcome
+from fl_lightning.engine.api.reporting import Disclosure, Metrics, Outcome
 from fl_lightning.engine.api.streams import Streams, isolated_globals
 from fl_lightning.engine.api.views import Turn
 from fl_lightning.engine.bridge.checkpoints import covered_state, forget_round_steps, optimization_of
@@ -23,7 +22,7 @@ from fl_lightning.engine.bridge.checks import (
     check_validation_in_round,
 )
 from fl_lightning.engine.bridge.client import TrainerClient
-from fl_lightning.engine.bridge.loggers import log_report
+from fl_lightning.engine.bridge.loggers import Loggers
 from fl_lightning.engine.bridge.poisson_loader import PoissonLoader
 from fl_lightning.engine.bridge.record_loader import hide_records, show_records
 from fl_lightning.engine.budgets import Origin, take_up_budgets
@@ -50,7 +49,8 @@ class TrainerBridge(Settings, EitherCallback):
     every_n_steps: int | None = setting(None, "Also end a round after this many optimizer steps", at_least=1)
     protocol: Literal["flip", "flop"] = setting("flip", "flip sends the increment, flop the whole model")
     seed: int | None = setting(None, "Seeds DP noise, for experiments; null: the operating system's noise")
-    upload_private_images: bool = setting(False, "Let your images and their reconstructions go to an online W&B run")
+    upload_private_images: bool = setting(False, "Let your images and their reconstructions go to W&B and TensorBoard")
+    upload_private_metrics: bool = setting(False, "Under a guarantee, let figures without noise go to W&B and the like")
     private_checkpoints: bool = setting(
         False, "Also checkpoint what no epsilon covers, so that a resume is exact; such a file is not for release"
     )
@@ -123,6 +123,15 @@ class TrainerBridge(Settings, EitherCallback):
             take_up_budgets(client.callbacks, client.setup.ledger, client.ranks, origin, resumed=bool(saved))
         self._is_fitting = True
         self._send_budgets_home(trainer)
+        mechanisms = [callback.key for callback in callbacks if callback.key in client.setup.ledger]
+        self._loggers = Loggers(
+            Disclosure(
+                metrics=self.upload_private_metrics or not mechanisms,
+                images=self.upload_private_images,
+                callbacks=[callback.key for callback in callbacks],
+                mechanisms=mechanisms,
+            )
+        )
         client.rehearse("on_train_start")
         if isinstance(loader := trainer.train_dataloader, PoissonLoader):
             loader.stream = lambda: client.setup.streams.private(
@@ -192,10 +201,7 @@ class TrainerBridge(Settings, EitherCallback):
         self._end_round(trainer)
         if self._client is not None:
             self._client.check_module(in_round=False)
-        for finding in self.outcome.findings:
-            rank_zero_info(f"{finding.subject}: {finding.text}")
-        for statement in self.outcome.privacy:
-            rank_zero_info(f"Privacy: {statement.sentence}")
+            self._loggers.print_outcome(trainer, self.outcome)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Every `on_fit_end` has run, and nothing that those hooks or training left in the module may stay."""
@@ -266,7 +272,7 @@ class TrainerBridge(Settings, EitherCallback):
         self._send_budgets_home(trainer)
         self.history.append(report.metrics)
         self.pictures |= report.pictures
-        log_report(trainer, report, upload_private_images=self.upload_private_images)
+        self._loggers.log_report(trainer, report)
 
     def _send_budgets_home(self, trainer: Trainer) -> None:
         """Lightning brings the weights back from processes that it spawns or forks, but not the callbacks."""

@@ -173,7 +173,7 @@ def test_metrics_and_pictures_reach_each_logger():
     assert [row["quantization/beta"] for row in rows("csv/version_0") if row["round"]] == ["0.9", "0.81"]
     assert Path("csv/version_0/media/imprint_client_0_round_1.png").exists()
     logged = {name for row in wandb_history(".") for name in row}
-    assert "imprint/recovered" in logged and any(name.startswith("imprint/client_0") for name in logged)
+    assert "imprint/recovered" in logged
 
 
 def test_callbacks_that_would_go_round_the_noise_are_refused():
