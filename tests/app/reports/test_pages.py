@@ -27,7 +27,7 @@ def hostile_runs(cli):
     options = *SMALL, "data.name=folder", "data.root=tree", "data.partition=natural", "data.client_test_fraction=0.3"
     status, output = cli("train", *options, "output_dir=<b>first")
     assert status == 0 and "Site [bold]$^$" in output, output
-    cli("train", *options, "callbacks.dp_sgd.target_epsilon=2", "output_dir=second")
+    cli("train", *options, "callbacks.dp_sgd.target_epsilon=2", "secure_noise=true", "output_dir=second")
     assert cli("report", "<b>first", "second") == (0, "The report is report.html\n")
 
 
