@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from fl_lightning.engine.api.layout import FlatModel
-from fl_lightning.engine.data.batches import labels_of
+from fl_lightning.engine.data.batches import labels_of, placed
 from fl_lightning.engine.data.federated import Task
 from fl_lightning.engine.data.samples import ArraySamples, Samples
 from fl_lightning.engine.lightning_classes import has_own
@@ -101,7 +101,7 @@ class Evaluator:
             return
         with self._holding(weights):
             for positions in batches:
-                batch = self._prepared(samples.batch(positions))
+                batch = self._prepared(samples, positions)
                 labels = labels_of(batch)
                 one_an_example = labels is not None and labels.shape[:1] == positions.shape
                 logits = batch_logits(self.module, batch) if one_an_example else None
@@ -116,7 +116,7 @@ class Evaluator:
         with self._holding(weights) as trainer:
             self._hooks(stage, "start", "epoch_start")
             for index, positions in enumerate(torch.arange(len(samples)).split(BATCH_SIZE)):
-                trainer.examples, batch = len(positions), self._prepared(samples.batch(positions))
+                trainer.examples, batch = len(positions), self._prepared(samples, positions)
                 self._hooks(stage, "batch_start", arguments=(batch, index))
                 output = call_step(getattr(self.module, step), batch, index)
                 self._hooks(stage, "batch_end", arguments=(output, batch, index))
@@ -129,7 +129,10 @@ class Evaluator:
         for moment in moments if stage != "training" else ():
             getattr(self.module, f"on_{stage}_{moment}")(*arguments)
 
-    def _prepared(self, batch: Any) -> Any:
+    def _prepared(self, samples: Samples, positions: Tensor) -> Any:
+        batch = samples.batch(positions)
+        if samples.is_transferred:
+            return placed(batch, self.model.device, self.model.dtype)
         return transferred(self.module, batch, device=self.model.device, dtype=self.model.dtype)
 
     @contextmanager

@@ -60,10 +60,13 @@ class Crowd:
         # An exact repeat of the best image ties with it, and is picked out as well.
         return ((own >= best - 1e-6) & (best > 1e-3)).any(0)
 
-    def lookalikes(self, originals: Tensor) -> int:
-        """How many originals are more like another original than like any decoy, as those of one scanner are."""
-        own = self._centre(originals)
-        nearest_original = (own @ own.T).fill_diagonal_(-1).amax(1)
+    def lookalikes(self, originals: Tensor, people: Tensor | None = None) -> int:
+        """How many originals are more like another original than like any decoy, as those of one scanner are.
+
+        Originals with the same number in `people` are one person's, and do not count as each other's lookalikes.
+        """
+        own, people = self._centre(originals), torch.arange(len(originals)) if people is None else people
+        nearest_original = (own @ own.T).masked_fill_(people[:, None] == people, -2).amax(1)
         return int((nearest_original >= (own @ self._centred.T).amax(1)).sum())
 
     def chance(self, originals: int, guesses: int) -> float:

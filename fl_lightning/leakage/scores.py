@@ -45,6 +45,9 @@ class Reconstructions:
     def joined(cls, parts: Sequence[Self]) -> Self:
         return cls(*(torch.cat([getattr(part, column.name) for part in parts]) for column in fields(cls)))
 
+    def rows(self, chosen: Tensor) -> Self:
+        return type(self)(*(getattr(self, column.name)[chosen] for column in fields(self)))
+
     @property
     def recovered(self) -> Tensor:
         return (self.psnr > RECOVERED_DB) & self.matched

@@ -6,6 +6,7 @@ from typing import Any
 from fl_lightning._moved import renamed_fields
 from fl_lightning.engine.api.messages import MeanUpdate
 from fl_lightning.engine.api.views import Notes, Server
+from fl_lightning.engine.data.capture import Capture
 
 
 @dataclass(kw_only=True)
@@ -19,6 +20,7 @@ class Receipt:
     """The positions of the examples that it trained on; None for all of them."""
     states: dict[str, dict[str, Any]] = field(default_factory=dict)
     """What the client keeps for its next turn, by callback."""
+    capture: Capture | None = None
 
 
 @renamed_fields(total="mean")

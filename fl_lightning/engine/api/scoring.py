@@ -44,10 +44,19 @@ class Scoring:
         return self._result.notes[self._key]
 
     def trained_on(self, client: int, replay: str | None = None) -> Samples:
-        """The examples that a client used in this round, or in the replay of that name."""
+        """The examples that a client used in this round, or in the replay of that name.
+
+        Where the user's code makes the batches, these are the tensors that the training step got.
+        """
         receipts = self._result.receipts if replay is None else self._result.replays[f"{self._key}/{replay}"]
-        samples, used = self.data.clients[client].raw(), receipts[client].used
+        samples, used, capture = self.data.clients[client].raw(), receipts[client].used, receipts[client].capture
+        if capture is not None and (captured := capture.samples(samples)) is not None:
+            return captured
         return samples if used is None else samples.subset(torch.tensor(used, dtype=torch.long))
+
+    def site_name(self, client: int) -> str:
+        """A client's name in the data, or else its number."""
+        return str(self.data.site_names[client] if self.data.site_names else client)
 
     def log(self, name: str, value: Any) -> None:
         """Logs a metric under the callback's key."""

@@ -13,6 +13,7 @@ from fl_lightning._moved import renamed_fields
 from fl_lightning.engine.api.layout import Layout
 from fl_lightning.engine.api.messages import MeanUpdate, Message
 from fl_lightning.engine.api.streams import Streams
+from fl_lightning.engine.data.capture import Capture
 from fl_lightning.engine.data.records import Records
 from fl_lightning.engine.data.samples import Samples
 from fl_lightning.engine.data.sampling import Batching
@@ -110,6 +111,7 @@ class Turn:
         trained: The model after local training; `received` until then.
         epochs: The positions in each batch of each epoch.
         passes: The epochs begun so far.
+        capture: Where an attack is scored, what keeps the batches as the training step gets them.
         batch_is_empty: The current Poisson draw is empty, and the batch holds a placeholder that must not count.
         batch_records: The current batch's records, where a callback needs Capability.GRADIENTS.
         guard: Under a privacy guarantee, what undoes the module's changes outside the noisy step.
@@ -129,6 +131,7 @@ class Turn:
     trained: Tensor
     epochs: list[list[Tensor]] = field(default_factory=list)
     passes: int = 0
+    capture: Capture | None = None
     batch_is_empty: bool = False
     batch_records: Records | None = None
     guard: ModuleGuard | None = None
@@ -196,11 +199,12 @@ class Probe:
         server: The server's view of the round.
         batchings: Each client's work in a replay.
         replay: Runs the round again under a name, altering each delivery, and returns the mean that the server gets.
+            Given `scored`, it keeps only those clients' batches for `Scoring.trained_on`.
     """
 
     server: Server
     batchings: Sequence[Batching]
-    replay: Callable[[str, Callable[[Delivery], None]], MeanUpdate]
+    replay: Callable[..., MeanUpdate]
 
 
 @dataclass

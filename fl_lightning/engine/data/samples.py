@@ -39,6 +39,8 @@ class Samples(ABC):
     """A set of examples that can be batched by index."""
 
     indices: Tensor
+    is_transferred = False
+    """Whether its batches have passed the module's transfer hooks already."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -52,6 +54,11 @@ class Samples(ABC):
     def people(self) -> Tensor | None:
         """As `patients`, but the same in every set of a federation, however each of them spells its ids."""
         return self.patients
+
+    @property
+    def records(self) -> Tensor:
+        """A number for each example that differently augmented versions of one record share."""
+        return torch.arange(len(self))
 
     @abstractmethod
     def batch(self, positions: Tensor) -> Any:

@@ -14,6 +14,7 @@ from torch import Tensor
 from fl_lightning.engine.api.contract import Capability
 from fl_lightning.engine.api.layout import FlatModel, flatten
 from fl_lightning.engine.api.views import Turn
+from fl_lightning.engine.data.capture import Capture, CapturedRecords
 from fl_lightning.engine.data.records import Records
 from fl_lightning.engine.lightning_classes import has_own
 from fl_lightning.engine.local.guard import ModuleGuard
@@ -75,6 +76,8 @@ class SequentialTrainer:
         for turn in itertools.chain.from_iterable(groups):
             turn.streams.seed_private_globals("training", turn.client, self.model.device)
             self.model.load(turn.delivery.weights)
+            if turn.capture is not None:
+                turn.capture = Capture(turn.capture.most_bytes)  # A stack that failed may have read batches ahead.
             if (injected := turn.delivery.injected_module) is not None:
                 injected.to(self.model.device)
             fit = _Fit(self, self.module if injected is None else Injected(injected, self.module), turn, callbacks)
@@ -155,6 +158,8 @@ class _Fit:
         self.trainer.skip_backward = self.trainer.skip_step = False
         batch = self._load(positions if len(positions) else positions.new_zeros(1))
         self._call("on_train_batch_start", batch, index)
+        if self.turn.capture is not None:
+            self.turn.capture.add(batch, positions)
         self.output: Any = None
         if self.scaler is None:
             epoch = self.trainer.current_epoch
@@ -171,7 +176,10 @@ class _Fit:
             return self.prepare(self.turn.data.batch(positions))
         samples, patients = self.turn.data.fetch(positions), self.turn.batching.patients
         patients = None if patients is None else patients[positions]
-        self.turn.batch_records = Records(samples, self.prepare, patients, has_transfer_hooks(self.host))
+        records = Records(samples, self.prepare, patients, has_transfer_hooks(self.host))
+        if self.turn.capture is not None and not records.in_rows and not self.turn.batch_is_empty:
+            records = CapturedRecords(**vars(records), capture=self.turn.capture, positions=positions)
+        self.turn.batch_records = records
         return self.prepare(samples.whole())
 
     def _gradients(self, batch: Any, index: int) -> Tensor | None:

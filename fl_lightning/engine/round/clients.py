@@ -11,8 +11,12 @@ from fl_lightning.engine.api.layout import entries_of, flatten
 from fl_lightning.engine.api.round_result import Receipt
 from fl_lightning.engine.api.setup import Setup
 from fl_lightning.engine.api.views import Delivery, Server, Turn
+from fl_lightning.engine.data.capture import MOST_BYTES, Capture
 from fl_lightning.engine.data.samples import Samples
+from fl_lightning.engine.lightning_classes import has_own
 from fl_lightning.engine.local.sequential import LocalTrainer
+from fl_lightning.engine.local.stand_in import has_transfer_hooks
+from fl_lightning.engine.local.traced.training.feed import table_of
 from fl_lightning.engine.processes import Processes
 from fl_lightning.engine.round.composition import Composition
 
@@ -34,6 +38,7 @@ class Clients:
         groups = self._my_groups(server.real_clients)
         # The layers of an altered model may be large, so those clients are made one group at a time.
         at_once = self.trainer.at_once if alter is None and not self.callbacks.having("on_broadcast") else 1
+        is_scored = alter is not None or any(one.contract.attack for one in self.callbacks.having("on_score"))
         for start in range(0, len(groups), at_once):
             wave = [
                 [self.deliver(client, server, alter) for client in group] for group in groups[start : start + at_once]
@@ -41,6 +46,8 @@ class Clients:
             turns = [turn for group in wave for turn in group]
             for turn in turns:
                 turn.epochs = turn.batching.draw(server.streams, turn.client)
+                if is_scored and self._runs_users_code(turn):
+                    turn.capture = Capture(MOST_BYTES // len(server.cohort))
             self.trainer.train(wave, self.callbacks)
             yield from turns
         for client in list(server.synthetic_clients)[self.processes.rank :: self.processes.count]:
@@ -73,6 +80,11 @@ class Clients:
 
     def keep_states(self, receipts: Mapping[int, Receipt]) -> None:
         self.states.update({client: receipt.states for client, receipt in receipts.items() if receipt.states})
+
+    def _runs_users_code(self, turn: Turn) -> bool:
+        """Whether a batch may be anything but the stored rows."""
+        module = self.setup.architecture
+        return has_transfer_hooks(module) or has_own(module, "on_train_batch_start") or table_of(turn.data) is None
 
     def _my_groups(self, cohort: Sequence[int]) -> list[list[int]]:
         groups, batchings = self.trainer.groups(cohort), self.setup.batchings

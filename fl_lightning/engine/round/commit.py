@@ -1,6 +1,6 @@
 """What follows a round's release: attacks on replays, the callbacks' commit, and scoring."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -62,8 +62,10 @@ def play_round(runner: RoundRunner, host: Host, server: Server, earlier: Metrics
 
 
 def probe(runner: RoundRunner, result: RoundResult) -> None:
-    def replay(key: str, name: str, alter: Alter) -> MeanUpdate:
+    def replay(key: str, name: str, alter: Alter, scored: Collection[int] | None = None) -> MeanUpdate:
         replayed = runner.replay(result.server, f"{key}/{name}", alter)
+        for client, receipt in replayed.receipts.items():
+            receipt.capture = receipt.capture if scored is None or client in scored else None
         result.replays[f"{key}/{name}"] = replayed.receipts
         return replayed.mean
 

@@ -56,6 +56,7 @@ def receipt_of(turn: Turn, message: Message) -> Receipt:
         logged=turn.logged,
         used=None if saw_all or not batches else torch.cat(batches).unique().tolist(),
         states=on_cpu(turn.states) if turn.states else {},
+        capture=turn.capture,
     )
 
 

@@ -67,6 +67,9 @@ class TracedTrainer:
         if table is None:
             turn.streams.seed_private_globals("training", turn.client)
             seeded, batches = torch.get_rng_state(), loaded_batches(turn.data, positions)
+            if turn.capture is not None:
+                for own, batch in zip(positions, batches, strict=True):
+                    turn.capture.add(batch.loaded, own)
         else:
             batches = table.batches(positions)
         if len({batch.form for batch in batches}) > len({batch.size for batch in batches}):
