@@ -19,6 +19,7 @@ from .engine.api.streams import (
     isolated_globals as isolated_globals,
     unseeded_globals as unseeded_globals,
 )
+from .engine.api.victims import Victims as Victims
 from .engine.api.views import (
     Commit as Commit,
     Delivery as Delivery,

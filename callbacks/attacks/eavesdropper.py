@@ -1,13 +1,14 @@
-"""An outsider who taps one client's uplink and tracks its model (Chakrabarti and Maity, section 2.4)."""
+"""An outsider who taps clients' uplinks and tracks their models (Chakrabarti and Maity, section 2.4)."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 import torch
 from scipy.optimize import minimize_scalar
+from scipy.stats import norm
 from torch import Tensor
 
 from fl_lightning import (
@@ -26,6 +27,7 @@ from fl_lightning import (
     Tap,
     Turn,
     Verdict,
+    Victims,
     leakage,
     setting,
 )
@@ -36,12 +38,15 @@ from fl_lightning.callbacks.attacks.layers import Layers
 from fl_lightning.callbacks.attacks.observations import Observer
 from fl_lightning.callbacks.attacks.scoring.report import LeakReport
 from fl_lightning.callbacks.attacks.scoring.signal import may_hold_data
+from fl_lightning.callbacks.attacks.scoring.sites import at_site
 
 Strategy = Literal["raw", "stale", "calibrated", "informed", "hold"]
 LEAK_MARGIN = 0.02
 READS_UPDATE, HINTS_AT_UPDATE = 5.0, 3.5
 """Standard deviations above chance of a reading's correlation with the update. They allow for many rounds."""
 MOST_SEPARATED = 16
+MOST_WEIGHTS = 2**25
+"""It keeps several copies of each victim's model, so it follows fewer victims of a large one."""
 CHECKED_UPDATES = 3
 """So many of the victim's first updates are checked for being more than noise."""
 OCTAVES = range(-20, 9)
@@ -60,9 +65,45 @@ def best_scale(loss: Callable[[float], float]) -> float:
     return 2.0 ** min(coarse, float(fine.x), key=at)
 
 
+@dataclass(kw_only=True)
+class Track:
+    """What the outsider has made of one victim's messages, beside the truth.
+
+    Args:
+        victim: The victim's own model after its last round.
+        estimates: Each strategy's copy of it.
+        increments: Each strategy's last reading, where messages can be missed.
+        correlation: That of the reading which stood out most from chance, in any round.
+        holds_data: For the victim's first updates, whether each is more than noise.
+        has_leaked: Whether the verdict was "leaks" in any round.
+        scores: The accuracies, while they are up to date. Each costs as much as the global model's evaluation.
+    """
+
+    victim: Tensor
+    estimates: dict[str, Tensor]
+    increments: dict[str, Tensor] = field(default_factory=dict)
+    correlation: leakage.Correlation | None = None
+    holds_data: list[bool] = field(default_factory=list)
+    has_leaked: bool = False
+    scores: dict[str, float] | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        return vars(self) | {"correlation": self.correlation and list(self.correlation), "scores": None}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        track = cls(**{name: value for name, value in stored.items() if name in cls.__dataclass_fields__})
+        track.correlation = leakage.Correlation(*track.correlation) if track.correlation else None
+        return track
+
+    def errors(self) -> dict[str, float]:
+        """Each copy's squared distance from the victim's model."""
+        return {name: float((model.double() - self.victim).square().sum()) for name, model in self.estimates.items()}
+
+
 @dataclass(kw_only=True, eq=False)
 class Eavesdropper(FederatedCallback):
-    """Taps what one client sends, and tries to copy its model, read its update and find the data in it.
+    """Taps what a client sends, and tries to copy its model, read its update and find the data in it.
 
     Runs on the wire. It knows when the victim takes part and, as in the paper, starts from the victim's exact model
     after the victim's first round. It never sees the downlink. The strategies read a message as:
@@ -74,7 +115,8 @@ class Eavesdropper(FederatedCallback):
     - `hold`: nothing. It keeps the warm start, and is what the others must beat.
 
     Args:
-        client: The victim.
+        client: The victim. None: every site, or the most exposed of many. The verdict is the worst.
+        max_clients: With no victim named, the most sites that are attacked at once.
         gamma: The chance of catching each message.
         forgetting: Under FLIP, a missed increment is guessed as this times the last.
         strategies: Those to try. Only `calibrated` needs a public split.
@@ -86,7 +128,8 @@ class Eavesdropper(FederatedCallback):
 
     contract = Contract(Stage.WIRE, attack=True)
 
-    client: int = setting(0, "The victim", at_least=0)
+    client: int | None = setting(None, "The victim; null: every site, or the most exposed of many", at_least=0)
+    max_clients: int = setting(8, "With no victim named, attack so many sites, the smallest first", at_least=1)
     gamma: float = setting(1.0, "Chance of catching each message", at_least=0, at_most=1)
     forgetting: float = setting(0.5, "Under flip, a missed increment is guessed as this times the last", at_least=0)
     strategies: list[Strategy] = setting(list(get_args(Strategy)), "Ways of reading a message")
@@ -99,31 +142,30 @@ class Eavesdropper(FederatedCallback):
         self._layers: Layers | None = None
 
     def on_federation_start(self, setup: Setup) -> None:
-        setup.check_client(self.client, self.key)
+        most = min(self.max_clients, max(MOST_WEIGHTS // setup.layout.size, 1))
+        self._victims = Victims(setup, self.client, most, self.key)
         self._setup, public = setup, public_if_any(setup)
         if "calibrated" in self.strategies:
             self._public = setup.public(f"{self.key}'s calibrated strategy").head(MIN_PUBLIC)
-        self._leaks = LeakReport(attack=self.key, ledger=setup.ledger, public=public, prefix="data/")
+        self._leaks = LeakReport(attack=self.key, setup=setup, public=public, sites=self._victims.tries, prefix="data/")
         if self.rebuild:
             self._reader = UpdateReader(setup, public, searches=1, most=MOST_SEPARATED)
             self._layers = self._reader.layers
             self._scorer = ReadingScorer(setup=setup, layers=self._layers, report=self._leaks)
-        self.victim: Tensor | None = None
-        self.estimates: dict[str, Tensor] = {}
-        self.increments: dict[str, Tensor] = {}
-        self.correlation: leakage.Correlation | None = None
-        """That of the reading which stood out most from chance, in any round."""
-        self._holds_data: list[bool] = []
-        self._scores: dict[str, float] | None = None
+        self.tracks: dict[int, Track] = {}
+        self._tapped: list[int] = []
 
     def on_local_end(self, turn: Turn) -> None:
-        if turn.client == self.client:
+        # A tap sees who sends, but `on_wire` gets one message at a time.
+        self._tapped = self._victims.followed_with(turn.cohort)
+        if turn.client in self._tapped:
             start = turn.layout.injected_size
             turn.record(self).update(victim=turn.trained[start:].clone(), received=turn.received[start:])
 
     def on_wire(self, message: Message, tap: Tap) -> dict[str, Any] | None:
-        if message.sender != self.client or tap.uniform_draw >= self.gamma:
+        if message.sender is None or message.sender not in self._tapped or tap.uniform_draw >= self.gamma:
             return None
+        track = self.tracks.get(message.sender)
         read: dict[str, Callable[[], Tensor]] = {
             "raw": message.vector,
             "stale": lambda: tap.decode(message, False),
@@ -132,93 +174,126 @@ class Eavesdropper(FederatedCallback):
         }
         start, initial = message.layout.injected_size, self._setup.initial
         readings = {name: read[name]()[start:].to(initial, copy=True) for name in self.strategies if name in read}
-        if "calibrated" in readings and self.estimates:
-            readings["calibrated"] = self._calibrated(readings["calibrated"])
+        if "calibrated" in readings and track is not None:
+            readings["calibrated"] = self._calibrated(track, readings["calibrated"])
         rebuilt = None
-        if self.rebuild and self.correlation is None and readings:
+        if self.rebuild and (track is None or track.correlation is None) and readings:
             seen = Observer(self._setup).wire(message, tap, initial, informed="informed" in readings)
             rebuilt = self._reader.read(seen, self._setup.streams.shared(self.key))
         return {"readings": readings, "rebuilt": rebuilt}
 
-    def _calibrated(self, reading: Tensor) -> Tensor:
+    def _calibrated(self, track: Track, reading: Tensor) -> Tensor:
         split = self._setup.layout.trained_size
 
         def rescaled(scale: float) -> Tensor:
             return torch.cat([reading[:split] * scale, reading[split:]])
 
-        return rescaled(best_scale(lambda s: self._setup.loss(self._after("calibrated", rescaled(s)), self._public)))
+        def loss(scale: float) -> float:
+            return self._setup.loss(self._after(track.estimates["calibrated"], rescaled(scale)), self._public)
 
-    def _after(self, strategy: str, reading: Tensor) -> Tensor:
-        """A strategy's estimate once it has taken a reading in: eq. 4 under FLIP, Appendix C under FLOP."""
-        estimate = self.estimates[strategy].to(reading) + reading if self._setup.protocol == "flip" else reading
-        return self._setup.layout.repair(estimate)
+        return rescaled(best_scale(loss))
+
+    def _after(self, estimate: Tensor, reading: Tensor) -> Tensor:
+        """An estimate once it has taken a reading in: eq. 4 under FLIP, Appendix C under FLOP."""
+        return self._setup.layout.repair(estimate.to(reading) + reading if self._setup.protocol == "flip" else reading)
 
     def on_commit(self, commit: Commit) -> None:
-        if self.client not in commit.notes.records:
-            return
-        record, readings = commit.notes.records[self.client], commit.notes.tapped.get(self.client, {}).get("readings")
-        self._compare(readings or {}, record)
-        self.victim, self._scores = record["victim"], None
-        if not self.estimates:
-            self.estimates = dict.fromkeys(self.strategies, record["victim"])
-            return
-        if readings is None:
-            readings = {name: self.forgetting * increment for name, increment in self.increments.items()}  # Eq. 3
-        if self._setup.protocol == "flip" and self.gamma < 1:
-            self.increments = readings
-        self.estimates = self.estimates | {name: self._after(name, reading) for name, reading in readings.items()}
+        self._victims.follow(commit.cohort)
+        for client, record in commit.notes.records.items():
+            self._advance(client, record, commit.notes.tapped.get(client, {}).get("readings"))
 
-    def _compare(self, readings: Mapping[str, Tensor], record: Mapping[str, Tensor]) -> None:
-        """Scores the readings by what they say about the message, beyond the victim's last model."""
+    def _advance(self, client: int, record: Mapping[str, Tensor], readings: dict[str, Tensor] | None) -> None:
+        track = self.tracks.get(client)
+        found = self._correlations(readings or {}, record, self._setup.initial if track is None else track.victim)
+        if track is None:
+            estimates = dict.fromkeys(self.strategies, record["victim"])
+            track = self.tracks[client] = Track(victim=record["victim"], estimates=estimates)
+        else:
+            if readings is None:
+                readings = {name: self.forgetting * last for name, last in track.increments.items()}  # Eq. 3
+            if self._setup.protocol == "flip" and self.gamma < 1:
+                track.increments = readings
+            moved = {name: self._after(track.estimates[name], reading) for name, reading in readings.items()}
+            track.victim, track.estimates, track.scores = record["victim"], track.estimates | moved, None
+        found += [track.correlation] if track.correlation is not None else []
+        track.correlation = max(found, key=lambda scored: scored.z, default=None)
+
+    def _correlations(
+        self, readings: Mapping[str, Tensor], record: Mapping[str, Tensor], known: Tensor
+    ) -> list[leakage.Correlation]:
+        """What the readings say about the message, beyond the victim's last model."""
         layout = self._setup.layout
         sent = record["victim"] - record["received"] if self._setup.protocol == "flip" else record["victim"]
-        known = self._setup.initial if self.victim is None else self.victim
         sizes = [math.prod(shape) for _, shape in layout.parameters + layout.buffers]
         # The other strategies differ from these by a scale, which a correlation does not see.
         distinct = {name: readings[name] for name in ("stale", "informed") if name in readings} or readings
-        found = [leakage.update_correlation(reading, sent, known, sizes) for reading in distinct.values()]
-        if found:
-            self.correlation = max([*found, *filter(None, [self.correlation])], key=lambda scored: scored.z)
+        return [leakage.update_correlation(reading, sent, known, sizes) for reading in distinct.values()]
 
     def on_score(self, scoring: Scoring) -> None:
-        if rebuilt := scoring.notes.tapped.get(self.client, {}).get("rebuilt"):
-            self._scorer.score(scoring, [rebuilt])
-        record = scoring.notes.records.get(self.client)
-        if record and not any(self._holds_data) and len(self._holds_data) < CHECKED_UPDATES:
-            examples = scoring.trained_on(self.client)
-            self._holds_data = [
-                *self._holds_data,
-                may_hold_data(self._setup, record["received"], record["victim"], examples),
-            ]
-        if not scoring.evaluating or self.victim is None:
+        if rebuilt := [heard["rebuilt"] for heard in scoring.notes.tapped.values() if heard["rebuilt"]]:
+            self._scorer.score(scoring, rebuilt)
+        for client, record in scoring.notes.records.items():
+            track = self.tracks[client]
+            if not any(track.holds_data) and len(track.holds_data) < CHECKED_UPDATES:
+                examples = self._leaks.transfer(scoring.trained_on(client))
+                holds_data = may_hold_data(self._setup, record["received"], record["victim"], examples)
+                track.holds_data = [*track.holds_data, holds_data]
+        displaced = self.tracks.keys() - set(self._victims.followed)
+        if not self.tracks or not (scoring.evaluating or displaced):
             return
-        # Nothing moves between the victim's rounds, and each evaluation costs as much as the global model's.
-        self._scores = self._scores or self._score(scoring, self.victim)
-        for name, value in self._scores.items():
+        leaks = {client: self._leaks_now(scoring, track) for client, track in self.tracks.items()}
+        for client, track in self.tracks.items():
+            track.has_leaked |= leaks[client]
+        worst = max(dict.fromkeys([*self._victims.followed, *self.tracks]), key=self._severity)
+        self.tracks = {client: own for client, own in self.tracks.items() if client not in displaced - {worst}}
+        if scoring.evaluating:
+            self._log(scoring, worst, leaks=leaks[worst])
+
+    def _severity(self, client: int) -> tuple[float, ...]:
+        """Rounded, so that the most exposed of the sites that are read equally well is named in every round."""
+        if (track := self.tracks.get(client)) is None:
+            return (-1,)
+        return track.has_leaked, -1 if track.correlation is None else round(track.correlation.value, 1)
+
+    def _threshold(self, deviations: float) -> float:
+        """The number of standard deviations that is as rare among all the tapped sites as this one is at one."""
+        return float(norm.isf(norm.sf(deviations) / self._victims.tries))
+
+    def _leaks_now(self, scoring: Scoring, track: Track) -> bool:
+        # To read noise, however well, is to learn nothing.
+        if track.correlation is None or not any(track.holds_data):
+            return False
+        if track.correlation.z > self._threshold(READS_UPDATE):
+            return True
+        errors = track.errors()
+        if min(errors.values()) < errors.get("hold", 0) / 4:
+            return True
+        # The warm start is a gift, and noise is accurate by luck, so a better copy counts only beside a real reading.
+        if track.correlation.z <= self._threshold(HINTS_AT_UPDATE):
+            return False
+        scores = track.scores = track.scores or self._accuracies(scoring, track)
+        return scores.get("accuracy", 0) > scores.get("accuracy_floor", 0) + LEAK_MARGIN
+
+    def _log(self, scoring: Scoring, client: int, *, leaks: bool) -> None:
+        track = self.tracks[client]
+        track.scores = track.scores or self._accuracies(scoring, track)
+        metrics: dict[str, Any] = {f"{name}/error": error for name, error in track.errors().items()}
+        metrics |= track.scores | {"site": scoring.site_name(client)}
+        if track.correlation is not None:
+            metrics |= {
+                "leaks": int(leaks or (track.has_leaked and client not in self._victims.followed)),
+                "update_correlation": track.correlation.value,
+                "update_correlation_floor": track.correlation.floor(self._threshold(READS_UPDATE)),
+            }
+        for name, value in metrics.items():
             scoring.log(name, value)
 
-    def _score(self, scoring: Scoring, victim: Tensor) -> dict[str, float]:
-        errors = {name: float((model.double() - victim).square().sum()) for name, model in self.estimates.items()}
-        scores = {f"{name}/error": error for name, error in errors.items()} | self._accuracies(scoring, victim)
-        if self.correlation is None:
-            return scores
-        # The warm start is a gift, and noise is accurate by luck, so a better copy counts only beside a real reading.
-        more_accurate = scores.get("accuracy", 0) > scores.get("accuracy_floor", 0) + LEAK_MARGIN
-        leaks = self.correlation.z > (HINTS_AT_UPDATE if more_accurate else READS_UPDATE)
-        leaks = leaks or min(errors.values()) < errors.get("hold", 0) / 4
-        return scores | {
-            # To read noise, however well, is to learn nothing.
-            "leaks": int(leaks and any(self._holds_data)),
-            "update_correlation": self.correlation.value,
-            "update_correlation_floor": self.correlation.floor(READS_UPDATE),
-        }
-
-    def _accuracies(self, scoring: Scoring, victim: Tensor) -> dict[str, float]:
-        test, evaluator = scoring.data.test, scoring.evaluator
+    def _accuracies(self, scoring: Scoring, track: Track) -> dict[str, float]:
+        test, evaluator, victim = scoring.data.test, scoring.evaluator, track.victim
         own = evaluator.score(victim, test) if test is not None else {}
         if test is None or "accuracy" not in own:
             return {}
-        accuracies = {name: evaluator.score(model, test)["accuracy"] for name, model in self.estimates.items()}
+        accuracies = {name: evaluator.score(model, test)["accuracy"] for name, model in track.estimates.items()}
         predicted = evaluator.predict(victim, test)
         constant = 0.0 if predicted is None else float((predicted[1] == predicted[1].mode(0).values).double().mean())
         return {f"{name}/accuracy": accuracy for name, accuracy in accuracies.items()} | {
@@ -229,16 +304,16 @@ class Eavesdropper(FederatedCallback):
 
     def findings(self, metrics: Mapping[str, Any]) -> Iterable[Finding]:
         if "leaks" not in metrics:
-            cause = f"it caught no message of client {self.client}"
             yield Finding(
-                "Eavesdropper", f"Not tested: {cause if metrics else f'client {self.client} never took part'}."
+                "Eavesdropper", f"Not tested: {'it caught no message' if metrics else 'no victim took part'}."
             )
             return
         leaks = metrics.get("worst/leaks", metrics["leaks"])
         text = "LEAKS." if leaks else "The wire told it nothing clear, which is no proof of privacy."
         if "update_correlation" in metrics:
-            text += f" Its reading of client {self.client}'s update has a correlation of"
-            text += f" {metrics['update_correlation']:.2f} (chance: up to {metrics['update_correlation_floor']:.2f})."
+            text += " Its reading of an update has a correlation of"
+            text += f" {metrics['update_correlation']:.2f} (chance: up to {metrics['update_correlation_floor']:.2f})"
+            text += f"{at_site(metrics)}."
         if "accuracy" in metrics:
             ranked = sorted(self.strategies, key=lambda strategy: -metrics[f"{strategy}/accuracy"])
             others = ", ".join(f"{name} {metrics[f'{name}/accuracy']:.1%}" for name in ranked[1:])
@@ -265,7 +340,7 @@ class Eavesdropper(FederatedCallback):
                     f"copy {metrics['accuracy']:.0%} accurate, the client's own {metrics['victim_accuracy']:.0%}"
                 ]
             verdict = Verdict.LEAKS if metrics.get("worst/leaks", metrics["leaks"]) else Verdict.NOT_BROKEN
-            yield result(verdict=verdict, amount=amount, floor=floor, detail="; ".join(details))
+            yield result(verdict=verdict, amount=amount, floor=floor, detail="; ".join(details) + at_site(metrics))
         else:
             yield result(verdict=Verdict.FAILED, detail="the attack had nothing to score in this run")
         if self.rebuild:
@@ -273,22 +348,18 @@ class Eavesdropper(FederatedCallback):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "victim": self.victim,
-            "estimates": self.estimates,
-            "increments": self.increments,
-            "correlation": None if self.correlation is None else list(self.correlation),
-            "holds_data": self._holds_data,
+            "victims": self._victims.state_dict(),
+            "tracks": {client: track.as_dict() for client, track in self.tracks.items()},
             "worst": self._leaks.worst,
             "other_leaks": self._leaks.other_leaks,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.victim = state_dict["victim"]
-        self.estimates = state_dict["estimates"]
-        self.increments = state_dict["increments"]
-        self.correlation = leakage.Correlation(*stored) if (stored := state_dict.get("correlation")) else None
-        self._leaks.worst, self._leaks.other_leaks = (
-            state_dict.get("worst", {}),
-            dict(state_dict.get("other_leaks", {})),
-        )
-        self._holds_data, self._scores = state_dict.get("holds_data", []), None
+        self._victims.load_state_dict(state_dict.get("victims"))
+        tracks = state_dict.get("tracks")
+        if tracks is None:  # Earlier releases stored their one victim's track by itself.
+            tracks = {} if state_dict["victim"] is None else {self._victims.client: state_dict}
+            self._victims.follow(tracks)
+        self.tracks = {client: Track.from_dict(stored) for client, stored in tracks.items()}
+        self._leaks.worst, self._leaks.sites = state_dict.get("worst", {}), self._victims.tries
+        self._leaks.other_leaks = dict(state_dict.get("other_leaks", {}))

@@ -2,16 +2,27 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from fl_lightning import ArraySamples, NotApplicableError, Samples, Setup, UserError, inputs_of
+from fl_lightning import (
+    ArraySamples,
+    NotApplicableError,
+    Samples,
+    Setup,
+    StandInTrainer,
+    UserError,
+    has_own,
+    inputs_of,
+    placed,
+)
 
 WHITENING_FLOOR = 0.2
 """Added to each direction's public variance, as a share of the mean variance."""
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 MOST_STEPS = 200
 """The most steps of an optimizer that are played through."""
 
@@ -58,10 +69,58 @@ class Whitening:
         return rows - ((rows @ self.axes.T) * self.shrinkage) @ self.axes
 
 
+@dataclass(eq=False)
+class Transferred(Samples):
+    """Examples as a step gets them, which is after the module's transfer hooks."""
+
+    source: Samples
+    transfer: Callable[[Any], Any]
+
+    is_transferred = True
+
+    def __post_init__(self) -> None:
+        self.indices = self.source.indices
+
+    @property
+    def patients(self) -> Tensor | None:
+        return self.source.patients
+
+    def batch(self, positions: Tensor) -> Any:
+        return self.transfer(self.source.batch(positions))
+
+    def subset(self, positions: Tensor) -> Self:
+        return replace(self, source=self.source.subset(positions))
+
+    def raw(self) -> Self:
+        return replace(self, source=self.source.raw())
+
+
+def transfer_of(setup: Setup, *, training: bool = True) -> Callable[[Samples], Samples]:
+    """Makes examples pass the module's transfer hooks, as in training or as in validation. None passes them twice."""
+    if not any(has_own(setup.architecture, hook) for hook in TRANSFER_HOOKS):
+        return lambda samples: samples
+    module, device, dtype = setup.build(setup.initial).train(training), setup.device, setup.initial.dtype
+
+    @torch.no_grad()
+    def transfer(batch: Any) -> Any:
+        with StandInTrainer(training=training).driving(module):
+            batch = module.on_before_batch_transfer(batch, 0)
+            if has_own(module, "transfer_batch_to_device"):
+                batch = module.transfer_batch_to_device(batch, device, 0)
+            return module.on_after_batch_transfer(placed(batch, device, dtype), 0)
+
+    return lambda samples: samples if samples.is_transferred else Transferred(samples, transfer)
+
+
+def public_of(setup: Setup, needed_by: str) -> Samples:
+    """The public split, as a training step would get it."""
+    return transfer_of(setup)(setup.public(needed_by))
+
+
 def public_if_any(setup: Setup) -> Samples | None:
     """The public split, for an attack that also works without one."""
     try:
-        return setup.public("")
+        return public_of(setup, "")
     except UserError:
         return None
 

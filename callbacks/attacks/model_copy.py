@@ -61,9 +61,8 @@ class ModelCopy:
         return next((name for name, tensor in self.trained.items() if tensor is parameter), None)
 
     def prepared(self, batch: Any) -> Any:
-        """The batch as the step gets it."""
-        batch = placed(self.module.on_before_batch_transfer(batch, 0), self.device, self.dtype)
-        return self.module.on_after_batch_transfer(batch, 0)
+        """A batch that has passed the transfer hooks, on the copy's device and in its dtype."""
+        return placed(batch, self.device, self.dtype)
 
     @contextmanager
     def stepping(self) -> Iterator[Callable[[Any], Tensor]]:

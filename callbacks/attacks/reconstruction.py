@@ -1,14 +1,34 @@
 """The base of the attacks that rebuild a client's inputs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fl_lightning import Adversary, AttackResult, FederatedCallback, Finding, Samples, Scoring, Setup, leakage, setting
-from fl_lightning.callbacks.attacks.knowledge import PixelRange, require_images
+from fl_lightning import (
+    Adversary,
+    AttackResult,
+    FederatedCallback,
+    Finding,
+    Samples,
+    Scoring,
+    Server,
+    Setup,
+    Victims,
+    leakage,
+    setting,
+)
+from fl_lightning.callbacks.attacks.knowledge import PixelRange, public_of, require_images
 from fl_lightning.callbacks.attacks.scoring.candidates import Attempt as Attempt, Candidates as Candidates, Subject
 from fl_lightning.callbacks.attacks.scoring.display import MOST_GRIDS as MOST_GRIDS, MOST_ROWS as MOST_ROWS
 from fl_lightning.callbacks.attacks.scoring.report import SIGNIFICANCE as SIGNIFICANCE, LeakReport, result_of
+
+
+def due_victims(victims: Victims, rounds: Sequence[int] | None, attacked: Collection[int], server: Server) -> list[int]:
+    """Those to attack in this round: the cohort's most exposed in the given rounds, or else each victim in its first."""
+    if rounds is not None:
+        return victims.among(server.cohort) if server.round in rounds else []
+    followed = victims.followed_with(server.cohort)
+    return [client for client in followed if client in server.cohort and client not in attacked]
 
 
 @dataclass(kw_only=True, eq=False)
@@ -26,7 +46,7 @@ class ReconstructionAttack(FederatedCallback):
     leaked = "images"
 
     def on_federation_start(self, setup: Setup) -> None:
-        self._public = setup.public(self.key).raw()
+        self._public = public_of(setup, self.key).raw()
         require_images(self._public, self.key)
         self._pixels = PixelRange.of(self._public)
         self._start_report(setup, self._public)
@@ -35,13 +55,17 @@ class ReconstructionAttack(FederatedCallback):
         self._setup = setup
         self._leaks = LeakReport(
             attack=self.key,
-            ledger=setup.ledger,
+            setup=setup,
             public=public,
             rounds=len(getattr(self, "rounds", None) or [1]),
             lpips=lambda: leakage.load_lpips(self.lpips_weights),
         )
         if self.lpips_weights is not None:
             leakage.load_lpips(self.lpips_weights)  # A wrong file is refused before training.
+
+    def _choose_victims(self, client: int | None, most: int) -> None:
+        self._victims = Victims(self._setup, client, most, self.key)
+        self._leaks.sites = self._victims.tries
 
     @property
     def worst(self) -> dict[str, Any]:
@@ -61,7 +85,9 @@ class ReconstructionAttack(FederatedCallback):
         yield result_of(self.key, self.adversary, self.leaked, metrics)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"worst": self.worst}
+        return {"worst": self.worst, "victims": self._victims.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._leaks.worst = state_dict["worst"]
+        self._victims.load_state_dict(state_dict.get("victims"))
+        self._leaks.sites = self._victims.tries

@@ -21,6 +21,7 @@ from fl_lightning import (
     Setup,
     Stage,
     Tap,
+    Turn,
     setting,
 )
 from fl_lightning.callbacks.attacks.analytic.reader import Reading, UpdateReader
@@ -28,7 +29,7 @@ from fl_lightning.callbacks.attacks.analytic.scorer import ReadingScorer, inputs
 from fl_lightning.callbacks.attacks.knowledge import public_if_any
 from fl_lightning.callbacks.attacks.layers import Layers
 from fl_lightning.callbacks.attacks.observations import Observation, Observer
-from fl_lightning.callbacks.attacks.reconstruction import ReconstructionAttack
+from fl_lightning.callbacks.attacks.reconstruction import ReconstructionAttack, due_victims
 
 MOST_UNLABELLED = 8
 
@@ -42,7 +43,8 @@ class AnalyticInversion(ReconstructionAttack):
     attacks their sum, and any that are left whole. It needs no public data. An attack that fails proves nothing.
 
     Args:
-        client: The victim. None: every client.
+        client: The victim. None: every site, or the most exposed of many. The verdict is the worst.
+        max_clients: With no victim named, the most sites that are attacked at once.
         rounds: The rounds to attack. None: each victim's first.
         view: `server`, or `wire` for an outsider who knows the first model and the public settings.
         searches: The most searches for a separation by sparsity. Each takes about a second for 16 examples.
@@ -55,7 +57,8 @@ class AnalyticInversion(ReconstructionAttack):
     contract = Contract(Stage.RECEIVE, attack=True)
     subject = "Analytic inversion"
 
-    client: int | None = setting(0, "The victim; null: every client", at_least=0)
+    client: int | None = setting(None, "The victim; null: every site, or the most exposed of many", at_least=0)
+    max_clients: int = setting(16, "With no victim named, attack so many sites, the smallest first", at_least=1)
     rounds: list[int] | None = setting(None, "The rounds to attack; null: the victim's first", at_least=1)
     view: Literal["server", "wire"] = setting("server", "Where the update is seen")
     searches: int = setting(4, "The most searches that separate examples by sparsity; 0: row ratios only", at_least=0)
@@ -73,54 +76,57 @@ class AnalyticInversion(ReconstructionAttack):
         return {"searches": 1, "max_examples": 32, **given}
 
     def on_federation_start(self, setup: Setup) -> None:
-        setup.check_client(self.client or 0, self.key)
         setup.check_rounds(self.rounds or (), self.key)
         public = public_if_any(setup)
         self._start_report(setup, public)
+        self._choose_victims(self.client, self.max_clients)
         self._observer = Observer(setup)
+        self._due: list[int] = []
         self._reader = UpdateReader(setup, public, searches=self.searches, most=self.max_examples)
         self._layers = self._reader.layers
         self._scorer = ReadingScorer(setup=setup, layers=self._layers, report=self._leaks)
         self._attacked: set[int] = set()
         self._last_overheard: Tensor = setup.initial
 
-    def _is_due(self, round_number: int, client: int | None) -> bool:
-        if client is None or client >= self._setup.cohorts.clients or self.client not in (None, client):
-            return False
-        return client not in self._attacked if self.rounds is None else round_number in self.rounds
+    def _due_in(self, server: Server) -> list[int]:
+        return due_victims(self._victims, self.rounds, self._attacked, server)
 
     def _read(self, seen: Observation, round_number: int) -> Reading:
         return self._reader.read(seen, self._setup.streams.shared(f"{self.key} {round_number}", seen.clients[0]))
 
+    def on_local_end(self, turn: Turn) -> None:
+        # A tap sees who sends, but `on_wire` gets one message at a time.
+        self._due = self._due_in(turn.delivery.server) if self.view == "wire" else []
+
     def on_wire(self, message: Message, tap: Tap) -> dict[str, Any] | None:
         if self.view != "wire" or message.sender is None or message.sender >= self._setup.cohorts.clients:
             return None
-        follows_model = self._setup.protocol == "flop" and message.sender == (self.client or 0)
-        if not follows_model and not self._is_due(tap.round, message.sender):
+        followed = self._victims.followed or self._due
+        follows_model = self._setup.protocol == "flop" and message.sender in followed
+        if not follows_model and message.sender not in self._due:
             return None
         seen = self._observer.wire(message, tap, self._last_overheard, informed=False)
-        reading = self._read(seen, tap.round) if self._is_due(tap.round, message.sender) else None
+        reading = self._read(seen, tap.round) if message.sender in self._due else None
         return {"reading": reading, "model": seen.weights_after(1) if follows_model else None}
 
     def on_mix(self, messages: list[Message], server: Server) -> None:
         self._observer.hold(messages)
 
     def on_receive(self, update: Message, server: Server) -> Reading | None:
-        if self.view != "server" or not self._is_due(server.round, update.sender):
+        if self.view != "server" or update.sender not in self._due_in(server):
             return None
         return self._read(self._observer.update(update, server), server.round)
 
     def on_sum(self, total: MeanUpdate, server: Server) -> list[Reading]:
-        due = not self._attacked if self.rounds is None else server.round in self.rounds
-        if self.view != "server" or not due:
+        if self.view != "server" or not self._due_in(server):
             return []
         return [self._read(seen, server.round) for seen in self._observer.hidden(total, server)[: 1 + MOST_UNLABELLED]]
 
     def on_commit(self, commit: Commit) -> None:
         self._attacked |= {client for reading in _readings(commit.notes) for client in reading.clients}
-        for heard in commit.notes.tapped.values():
-            if heard["model"] is not None:
-                self._last_overheard = heard["model"].to(self._setup.device)
+        self._victims.follow(commit.cohort)
+        if models := [heard["model"] for heard in commit.notes.tapped.values() if heard["model"] is not None]:
+            self._last_overheard = (sum(models) / len(models)).to(self._setup.device)
 
     def on_score(self, scoring: Scoring) -> None:
         self._scorer.score(scoring, _readings(scoring.notes))
@@ -138,6 +144,8 @@ class AnalyticInversion(ReconstructionAttack):
         return super().state_dict() | own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "victims" not in state_dict and any(state_dict["attacked"]):
+            state_dict = state_dict | {"victims": {"client": None, "followed": state_dict["attacked"]}}
         super().load_state_dict(state_dict)
         self._attacked, self._leaks.other_leaks = set(state_dict["attacked"]), dict(state_dict["other_leaks"])
         if state_dict["overheard"] is not None:

@@ -29,6 +29,7 @@ from fl_lightning.callbacks.attacks.model_copy import BATCH_SIZE, ModelCopy
 from fl_lightning.callbacks.attacks.scoring.candidates import COHORT, Attempt, Candidates, Subject
 from fl_lightning.callbacks.attacks.scoring.display import MOST_GRIDS, show_unscored
 from fl_lightning.callbacks.attacks.scoring.report import SIGNIFICANCE, LeakReport, result_of
+from fl_lightning.callbacks.attacks.scoring.sites import TOGETHER, at_site, site_words
 
 MOST_LISTED = 200
 UNSCORED = "unscored: the client's examples are not known, so look at the pictures"
@@ -56,29 +57,54 @@ class ReadingScorer:
     report: LeakReport
 
     def score(self, scoring: Scoring, readings: Sequence[Reading]) -> None:
-        truths = [[used for client in own.clients if (used := scoring.trained_on(client))] for own in readings]
+        transfer = self.report.transfer
+        truths = [[transfer(used) for one in own.clients if (used := scoring.trained_on(one))] for own in readings]
         known = [(reading, truth) for reading, truth in zip(readings, truths, strict=True) if truth]
         for reading in [reading for reading, truth in zip(readings, truths, strict=True) if not truth][:MOST_GRIDS]:
             self._log_unscored(scoring, reading)
         if not known:
             return
-        like = self.report.public or scoring.data.test or known[0][1][0]
+        like = transfer(self.report.public or scoring.data.test or known[0][1][0])
         model = ModelCopy(self.setup, known[0][0].weights, like)
         if self.layers.dense:
-            subject = subject_of(model, self.layers.dense[0].name, like)
-            self.report.add(scoring, _attempts([reading for reading, _ in known], subject), subject)
+            self._inputs(scoring, model, [reading for reading, _ in known], like)
         labelled = [(reading, truth) for reading, truth in known if reading.source != "unlabelled"]
-        self._log_worst(scoring, "labels", [self._labels(scoring, model, *pair) for pair in labelled])
-        self._log_worst(scoring, "tokens", [self._tokens(model, *pair) for pair in labelled])
+        counts = [(reading, self._labels(scoring, model, reading, truth)) for reading, truth in labelled]
+        self._log_worst(scoring, "labels", counts)
+        self._log_worst(
+            scoring, "tokens", [(reading, self._tokens(model, reading, truth)) for reading, truth in labelled]
+        )
+        if "site" not in self.report.worst and (worst_tokens := self.report.other_leaks.get("tokens", [])[3:]):
+            scoring.log(f"{self.report.prefix}site", worst_tokens[0])
 
-    def _log_worst(self, scoring: Scoring, name: str, scores: Sequence[tuple[bool, float, float] | None]) -> None:
-        if any(scores):
-            leaks, amount, floor = max(score for score in scores if score)
-            for metric, value in ((name, amount), (f"{name}_floor", floor), (f"{name}_leak", int(leaks))):
-                scoring.log(self.report.prefix + metric, value)
-            self.report.other_leaks[name] = max(self.report.other_leaks.get(name, []), [int(leaks), amount, floor])
-            for metric, value in zip(("_leak", "", "_floor"), self.report.other_leaks[name], strict=True):
-                scoring.log(f"{self.report.prefix}worst/{name}{metric}", value)
+    def _inputs(self, scoring: Scoring, model: ModelCopy, readings: Sequence[Reading], like: Samples) -> None:
+        layer = self.layers.dense[0].name
+        subject = subject_of(model, layer, like)
+        if subject.kind != "features" or all(torch.equal(own.weights, readings[0].weights) for own in readings[1:]):
+            self.report.add(scoring, _attempts(readings, subject), subject)
+            return
+        # Over several steps, each client's features come from weights of its own.
+        parts = []
+        for owner in dict.fromkeys(map(_owner, readings)):
+            own = [reading for reading in readings if _owner(reading) == owner]
+            subject = subject_of(ModelCopy(self.setup, own[0].weights, like), layer, like)
+            parts.append((_attempts(own, subject), subject))
+        self.report.add_each(scoring, parts)
+
+    def _log_worst(
+        self, scoring: Scoring, name: str, scores: Sequence[tuple[Reading, tuple[bool, float, float] | None]]
+    ) -> None:
+        rated = [(score, reading) for reading, score in scores if score]
+        if not rated:
+            return
+        (leaks, amount, floor), reading = max(rated, key=lambda pair: pair[0])
+        for metric, value in ((name, amount), (f"{name}_floor", floor), (f"{name}_leak", int(leaks))):
+            scoring.log(self.report.prefix + metric, value)
+        site = TOGETHER if _owner(reading) == COHORT else scoring.site_name(_owner(reading))
+        earlier, latest = self.report.other_leaks.get(name, []), [int(leaks), amount, floor, site]
+        self.report.other_leaks[name] = max(earlier, latest, key=lambda worst: worst[:3])
+        for metric, worst in zip(("_leak", "", "_floor", "_site"), self.report.other_leaks[name], strict=False):
+            scoring.log(f"{self.report.prefix}worst/{name}{metric}", worst)
 
     def _labels(
         self, scoring: Scoring, model: ModelCopy, reading: Reading, truth: Sequence[Samples]
@@ -107,7 +133,7 @@ class ReadingScorer:
         public = self._lookups(model, [self.report.public] if self.report.public else [])
         amount, floor = tokens.overlap(found, true), tokens.best_blind_overlap(public, true)
         by_chance = hypergeom.sf(int((found & true).sum()) - 1, len(true), int(true.sum()), int(found.sum()))
-        return amount > floor and by_chance < SIGNIFICANCE / self.report.rounds, amount, floor
+        return amount > floor and by_chance < SIGNIFICANCE / self.report.rounds / self.report.sites, amount, floor
 
     def _lookups(self, model: ModelCopy, sets: Sequence[Samples]) -> Tensor:
         """How often each row of each embedding is looked up. Padding is no token."""
@@ -141,7 +167,8 @@ class ReadingScorer:
         for name, words in (("labels", "class counts are {:.0%} right"), ("tokens", "set of tokens is {:.0%} right")):
             if scores := self.report.other_leaks.get(name):
                 opening = "LEAKS." if scores[0] else "No clear gain, which is no proof of privacy."
-                text = f"{opening} The {who}'s {words.format(scores[1])} (a blind guess: {scores[2]:.0%})."
+                text = f"{opening} The {who}'s {words.format(scores[1])} (a blind guess: {scores[2]:.0%})"
+                text += f", at {site_words(scores[3])}." if scores[3:] else "."
                 yield Finding(f"{heading}: {name}", text)
         if f"{self.report.prefix}unscored" in metrics:
             inferred = [f" {name}: {value}." for name, value in metrics.items() if "/inferred_" in name]
@@ -155,7 +182,8 @@ def inputs_result(
     result = result_of(name, adversary, "inputs", metrics, prefix)
     if (amount := metrics.get(f"{prefix}worst/tokens")) is not None and not result.refutes_guarantee:
         floor, leaks = metrics[f"{prefix}worst/tokens_floor"], metrics[f"{prefix}worst/tokens_leak"]
-        detail = f"tokens {amount:.0%} right (blind {floor:.0%})" + f"; {result.detail}" * (result.amount is not None)
+        detail = f"tokens {amount:.0%} right (blind {floor:.0%})" + at_site(metrics, f"{prefix}worst/tokens_site")
+        detail += f"; {result.detail}" * (result.amount is not None)
         if leaks or result.amount is None:
             verdict = Verdict.LEAKS if leaks else Verdict.NOT_BROKEN
             return replace(result, verdict=verdict, amount=amount, floor=floor, detail=detail)
@@ -181,7 +209,8 @@ def labels_result(name: str, adversary: Adversary, layers: Layers | None, metric
     if "worst/labels" in metrics:
         amount, floor = metrics["worst/labels"], metrics["worst/labels_floor"]
         verdict = Verdict.LEAKS if metrics["worst/labels_leak"] else Verdict.NOT_BROKEN
-        return result(verdict=verdict, amount=amount, floor=floor, detail=f"{amount:.0%} right (blind {floor:.0%})")
+        detail = f"{amount:.0%} right (blind {floor:.0%})" + at_site(metrics, "worst/labels_site")
+        return result(verdict=verdict, amount=amount, floor=floor, detail=detail)
     if layers is not None and not layers.classifies:
         return result(verdict=Verdict.DOES_NOT_APPLY, detail="no linear layer gives the logits of classes")
     detail = UNSCORED if "unscored" in metrics else "the attack had nothing to score in this run"

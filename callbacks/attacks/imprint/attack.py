@@ -41,7 +41,8 @@ class ImprintAttack(ReconstructionAttack):
 
     Runs at the server, which sees only the sum before its own noise: secure aggregation, shuffling and central DP do
     not stop it. By default it attacks a replay of the round, so training and epsilon are as without it. `strongest`
-    replays with several settings and reports the worst leak. An attack that fails proves nothing.
+    replays with several settings and reports the worst leak, at the most exposed site. The means of a round, such as
+    `recovered`, are over the cohort. An attack that fails proves nothing.
 
     Example:
         Trainer(callbacks=[ImprintAttack()]).fit(module, train_loader, val_loader)
@@ -51,6 +52,7 @@ class ImprintAttack(ReconstructionAttack):
     subject = "Malicious server"
     adversary = Adversary.MALICIOUS_SERVER
 
+    client: int | None = setting(None, "The victim; null: every site of the cohort", at_least=0)
     bins: int = setting(256, "Slots for one client's images; four for each image is plenty", at_least=1)
     rounds: list[int] = setting([1], "The rounds to attack", at_least=1)
     attacker: Literal["strongest", "paper"] = setting("strongest", "Every setting that we have, or the thesis's")
@@ -73,9 +75,14 @@ class ImprintAttack(ReconstructionAttack):
     def on_federation_start(self, setup: Setup) -> None:
         setup.check_rounds(self.rounds, self.key)
         super().on_federation_start(setup)
+        self._choose_victims(self.client, setup.cohorts.clients)
+        self._leaks.means_over_cohort = True
         self._values = self._pixels.images(self._public.head(1)).numel()
         self._check_size(setup.cohorts.size)
         self._resident: dict[int, Attacker] = {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict({"victims": self._victims.state_dict()} | state_dict)
 
     def _check_size(self, clients: int) -> None:
         pixels = self._values
@@ -138,6 +145,8 @@ class ImprintAttack(ReconstructionAttack):
     ) -> dict[int, Candidates]:
         found = {}
         for slot, client in enumerate(_targets(server)):
+            if self.client not in (None, client):
+                continue
             work, block = batchings[client], block_of(injected, slot, self._values)
             most = min(work.records, work.steps * work.batch_size)
             noise = server.streams.shared(f"floor {attacker.name}", client).normal_like(block.cpu())

@@ -19,7 +19,7 @@ from fl_lightning import (
 )
 from fl_lightning.callbacks.attacks.inversion.inverter import Inversion, Inverter
 from fl_lightning.callbacks.attacks.observations import Observation, Observer
-from fl_lightning.callbacks.attacks.reconstruction import ReconstructionAttack
+from fl_lightning.callbacks.attacks.reconstruction import ReconstructionAttack, due_victims
 from fl_lightning.callbacks.attacks.scoring.candidates import COHORT, Attempt, Candidates
 
 
@@ -33,8 +33,9 @@ class GradientInversion(ReconstructionAttack):
     attack that fails proves nothing.
 
     Args:
-        client: The victim.
-        rounds: The rounds to attack. None: the victim's first.
+        client: The victim. None: every site, or the most exposed of many. The verdict is the worst.
+        max_clients: With no victim named, the most sites that are attacked at once.
+        rounds: The rounds to attack. None: each victim's first.
         method: `cosine`, or `dlg` for the squared distance of one gradient, as published.
         iterations: Optimization steps in each restart.
         restarts: Random starts. Those that fit about as well as the best, and agree on the order, are averaged.
@@ -49,7 +50,8 @@ class GradientInversion(ReconstructionAttack):
     contract = Contract(Stage.RECEIVE, attack=True)
     subject = "Curious server"
 
-    client: int = setting(0, "The victim", at_least=0)
+    client: int | None = setting(None, "The victim; null: every site, or the most exposed of many", at_least=0)
+    max_clients: int = setting(3, "With no victim named, attack so many sites, the smallest first", at_least=1)
     rounds: list[int] | None = setting(None, "The rounds to attack; null: the victim's first", at_least=1)
     method: Literal["cosine", "dlg"] = setting("cosine", "Geiping et al.'s cosine loss, or DLG's squared distance")
     iterations: int = setting(1000, "Optimization steps in each restart", at_least=1)
@@ -60,13 +62,14 @@ class GradientInversion(ReconstructionAttack):
 
     @classmethod
     def audit_settings(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        return given or {"iterations": 150, "restarts": 1}
+        return given or {"iterations": 150, "restarts": 1, "max_clients": 1}
 
     def on_federation_start(self, setup: Setup) -> None:
-        setup.check_client(self.client, self.key)
         setup.check_rounds(self.rounds or (), self.key)
         super().on_federation_start(setup)
-        self._attacked, self._observer = False, Observer(setup)
+        self._choose_victims(self.client, self.max_clients)
+        self._observer = Observer(setup)
+        self._attacked: set[int] = set()
         self._inverter = Inverter(
             setup=setup,
             public=self._public,
@@ -86,41 +89,47 @@ class GradientInversion(ReconstructionAttack):
     def _invert(self, seen: Observation, server: Server) -> Inversion:
         return self._inverter.invert(seen, lambda purpose: server.streams.shared(f"{self.key} {purpose}"))
 
-    def _is_due(self, server: Server) -> bool:
-        return not self._attacked if self.rounds is None else server.round in self.rounds
+    def _due_in(self, server: Server) -> list[int]:
+        return due_victims(self._victims, self.rounds, self._attacked, server)
 
     def on_mix(self, messages: list[Message], server: Server) -> None:
         self._observer.hold(messages)
 
     def on_receive(self, update: Message, server: Server) -> Inversion | None:
-        if update.sender != self.client or not self._is_due(server):
+        if update.sender not in self._due_in(server):
             return None
         return self._invert(self._observer.update(update, server), server)
 
     def on_sum(self, total: MeanUpdate, server: Server) -> Inversion | None:
-        seen = self._observer.hidden(total, server) if self._is_due(server) else []
+        seen = self._observer.hidden(total, server) if self._due_in(server) else []
+        # Of the updates that a shuffler left whole, the server cannot tell whose is which.
         return self._invert(seen[-1], server) if seen else None
 
     def on_commit(self, commit: Commit) -> None:
-        if found := self._inversion_in(commit.notes):
-            self._attacked = True
-            commit.log("gradient_loss", found.mismatch)
+        self._victims.follow(commit.cohort)
+        if found := _inversions_in(commit.notes):
+            self._attacked |= {client for inversion in found for client in inversion.clients}
+            commit.log("gradient_loss", min(inversion.mismatch for inversion in found))
 
     def on_score(self, scoring: Scoring) -> None:
-        if found := self._inversion_in(scoring.notes):
+        by_name: dict[str, dict[int, Candidates]] = {}
+        for found in _inversions_in(scoring.notes):
             owner = found.clients[0] if len(found.clients) == 1 else COHORT
             tries = {self.method: found.images} | ({"analytic": found.start} if len(found.start) else {})
-            candidates = {
-                name: Candidates(images, len(images), clients=found.clients) for name, images in tries.items()
-            }
-            self._report(scoring, [Attempt(name, {owner: own}) for name, own in candidates.items()])
-
-    def _inversion_in(self, notes: Notes) -> Inversion | None:
-        return notes.received.get(self.client) or notes.summed
+            for name, images in tries.items():
+                by_name.setdefault(name, {})[owner] = Candidates(images, len(images), clients=found.clients)
+        if by_name:
+            self._report(scoring, [Attempt(name, candidates) for name, candidates in by_name.items()])
 
     def state_dict(self) -> dict:
-        return super().state_dict() | {"attacked": self._attacked}
+        return super().state_dict() | {"attacked": sorted(self._attacked)}
 
     def load_state_dict(self, state_dict: dict) -> None:
         super().load_state_dict(state_dict)
-        self._attacked = state_dict["attacked"]
+        attacked = state_dict["attacked"]
+        # Earlier releases stored whether their one victim had been attacked.
+        self._attacked = set([self._victims.client or 0] * attacked if isinstance(attacked, bool) else attacked)
+
+
+def _inversions_in(notes: Notes) -> list[Inversion]:
+    return [*notes.received.values(), *([notes.summed] if notes.summed else [])]

@@ -23,6 +23,7 @@ from fl_lightning import (
     Verdict,
     setting,
 )
+from fl_lightning.callbacks.attacks.knowledge import transfer_of
 from fl_lightning.callbacks.attacks.layers import Layers
 from fl_lightning.callbacks.attacks.membership.evidence import Evidence, UpdateAttacker
 from fl_lightning.callbacks.attacks.membership.final_model import REFERENCE_MODELS, Confidences, train_reference
@@ -72,7 +73,8 @@ class MembershipInference(FederatedCallback):
 
     def on_federation_start(self, setup: Setup) -> None:
         setup.check_client(self.client, self.key)
-        self._setup, self._public, self._observer = setup, setup.public(self.key), Observer(setup)
+        self._transfer = transfer_of(setup, training=False)
+        self._setup, self._public, self._observer = setup, self._transfer(setup.public(self.key)), Observer(setup)
         dense = Layers.of(ModelCopy(setup, setup.initial), self._public).dense
         self._attacker = UpdateAttacker(setup, self._public, dense[0] if dense else None)
         self._evidence = Evidence()
@@ -112,9 +114,9 @@ class MembershipInference(FederatedCallback):
     def _targets_at(self, scoring: Scoring, multilabel: bool, clients: Sequence[int]) -> Targets:
         if tuple(clients) not in self._targets:
             stream = self._setup.streams.shared(self.key)
-            self._targets[tuple(clients)] = Targets.of(
-                scoring.data, clients, self.examples, stream, multilabel=multilabel
-            )
+            targets = Targets.of(scoring.data, clients, self.examples, stream, multilabel=multilabel)
+            parts = [(client, self._transfer(samples)) for client, samples in targets.parts]
+            self._targets[tuple(clients)] = replace(targets, parts=parts)
         return self._targets[tuple(clients)]
 
     def _conclude(self, scoring: Scoring, confidences: Confidences, at_server: Targets, everyone: Targets) -> None:

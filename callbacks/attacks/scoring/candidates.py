@@ -1,10 +1,13 @@
 """What an attack rebuilt, what that is compared with, and the comparison."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, Self
 
 import torch
+from scipy.stats import binom
 from torch import Tensor
 
 from fl_lightning import (
@@ -17,6 +20,10 @@ from fl_lightning.leakage.matching import DECOYS
 
 SPREADS = 8
 """Numbers other than pixels are scored on a scale of so many standard deviations."""
+APART = 0.001
+"""The chance that examples which are like the decoys are taken to stand apart from them."""
+MOST_STRANGERS = 20
+"""So many other sites lend their examples as decoys."""
 COHORT = -1
 """Stands for a client's number where candidates come from a sum."""
 
@@ -83,34 +90,132 @@ class Subject:
 
 
 @dataclass(frozen=True)
+class Matched:
+    """One set of candidates beside the records that they may be of. Each tensor has a row for each record.
+
+    Args:
+        truth: The records. Of one that was trained on in several versions, the one that was rebuilt best.
+        owners: Each one's client.
+        found: Its reconstruction.
+        crowd: The decoys.
+        lookalikes: How many of the records resemble another one more than any decoy.
+        floor: The chance that guesses without information pick it out.
+        floor_if_alike: The same, if the decoys were as like the records as these are like each other.
+    """
+
+    truth: list[Samples]
+    owners: Tensor
+    found: leakage.Reconstructions
+    crowd: leakage.Crowd
+    lookalikes: int
+    floor: Tensor
+    floor_if_alike: Tensor
+
+
+@dataclass(frozen=True)
 class Scored:
-    """An attempt beside the ground truth."""
+    """An attempt beside the ground truth, by client or for a sum."""
 
     attempt: Attempt
-    truth: dict[int, list[Samples]]
-    found: dict[int, leakage.Reconstructions]
-    every: leakage.Reconstructions
-    floor: float
-    """The share that its guesses pick out when they are made from noise."""
-    chance: float
+    matched: dict[int, Matched]
+
+    @cached_property
+    def every(self) -> leakage.Reconstructions:
+        return leakage.Reconstructions.joined([own.found for own in self.matched.values()])
+
+    def column(self, name: str) -> Tensor:
+        """One of `Matched`'s tensors, with the rows of `every`."""
+        return torch.cat([getattr(own, name) for own in self.matched.values()])
 
 
-def score(scoring: Scoring, attempt: Attempt, subject: Subject, crowd: leakage.Crowd) -> Scored | None:
-    truth, found, from_noise, odds = {}, {}, [], []
-    for client, own in attempt.candidates.items():
-        used = [samples for owner in own.clients or [client] if (samples := scoring.trained_on(owner, attempt.replay))]
-        if not used:
-            continue
-        originals, guesses = torch.cat([subject.read(samples) for samples in used]), own.images[: own.guesses]
-        truth[client] = used
-        found[client] = leakage.Reconstructions.of(originals, own.images[: own.trusted], crowd, guesses)
-        odds += [crowd.chance(len(originals), len(guesses))] * len(originals)
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """Compares one round's candidates with what the clients trained on.
+
+    Args:
+        scoring: The round.
+        subject: What the candidates are.
+        crowd: Held-out examples, as decoys.
+        transfer: Makes stored examples into what a step gets.
+    """
+
+    scoring: Scoring
+    subject: Subject
+    crowd: leakage.Crowd
+    transfer: Callable[[Samples], Samples]
+
+    def score(self, attempt: Attempt) -> Scored | None:
+        matched = {}
+        for client, own in attempt.candidates.items():
+            used = {owner: self.scoring.trained_on(owner, attempt.replay) for owner in own.clients or [client]}
+            if used := {owner: self.transfer(samples) for owner, samples in used.items() if samples}:
+                matched[client] = self._match(own, used)
+        return Scored(attempt, matched) if matched else None
+
+    def _match(self, own: Candidates, used: Mapping[int, Samples]) -> Matched:
+        versions = torch.cat([self.subject.read(samples) for samples in used.values()])
+        owners = torch.cat([torch.full((len(samples),), owner) for owner, samples in used.items()])
+        records = _numbered(owners, torch.cat([samples.records for samples in used.values()]))
+        patients = [known.cpu() for samples in used.values() if (known := samples.patients) is not None]
+        people = torch.cat(patients) if len(patients) == len(used) else records
+        counts, guesses = records.bincount(), own.images[: own.guesses]
+
+        crowd, lookalikes = self._crowd_for(versions, people, used)
+        found = leakage.Reconstructions.of(versions, own.images[: own.trusted], crowd, guesses)
+        picked = _any_version(found.reidentified, records)
+        floor_if_alike = 1 - (1 - torch.full((len(counts),), crowd.chance(len(versions), len(guesses)))) ** counts
         if own.from_noise is not None:
-            from_noise.append(crowd.reidentified(originals, own.from_noise))
-    if not found:
-        return None
-    every, chance = leakage.Reconstructions.joined(list(found.values())), sum(odds) / len(odds)
-    return Scored(attempt, truth, found, every, share(torch.cat(from_noise)) if from_noise else chance, chance)
+            by_noise = share(_any_version(crowd.reidentified(versions, own.from_noise), records))
+            floor_if_alike = floor_if_alike.clamp(min=by_noise)
+        floor = floor_if_alike
+        if _stand_apart(lookalikes, len(versions), crowd):
+            # A guess that knows only what the site's examples are like in general lands on one of them.
+            floor = floor.maximum(1 - (1 - lookalikes / len(versions) ** 2) ** (len(guesses) * counts))
+
+        best = _best_versions(found.psnr, records)
+        sizes = [len(samples) for samples in used.values()]
+        is_best = torch.isin(torch.arange(len(versions)), best).split(sizes)
+        return Matched(
+            truth=[samples.subset(torch.where(kept)[0]) for samples, kept in zip(used.values(), is_best, strict=True)],
+            owners=owners[best],
+            found=replace(found.rows(best), reidentified=picked[records[best]]),
+            crowd=crowd,
+            lookalikes=round(lookalikes * len(best) / len(versions)),
+            floor=floor[records[best]],
+            floor_if_alike=floor_if_alike[records[best]],
+        )
+
+    def _crowd_for(self, originals: Tensor, people: Tensor, owners: Collection[int]) -> tuple[leakage.Crowd, int]:
+        """Where the held-out examples are unlike these, decoys from the same source come first, if there are any."""
+        lookalikes, data = self.crowd.lookalikes(originals, people), self.scoring.data
+        if not _stand_apart(lookalikes, len(originals), self.crowd):
+            return self.crowd, lookalikes
+        sets = [data.client_tests[owner] for owner in owners if data.client_tests.get(owner)]
+        strangers = [samples for client, samples in enumerate(data.clients) if client not in owners and samples]
+        strangers = sorted(strangers, key=len, reverse=True)[:MOST_STRANGERS]
+        sets += [samples.head(math.ceil(DECOYS / 2 / len(strangers))) for samples in strangers]
+        decoys = [self.subject.read(self.transfer(samples.raw().head(DECOYS // 2))) for samples in sets]
+        crowd = leakage.Crowd(torch.cat([*decoys, self.crowd.images]))
+        return crowd, crowd.lookalikes(originals, people)
+
+
+def _stand_apart(lookalikes: int, originals: int, crowd: leakage.Crowd) -> bool:
+    """Whether more of them have their nearest neighbour among each other than a random part of the crowd would."""
+    return bool(binom.sf(lookalikes - 1, originals, originals / (originals + len(crowd.images))) < APART)
+
+
+def _numbered(owners: Tensor, records: Tensor) -> Tensor:
+    return torch.stack([owners, records], dim=1).unique(dim=0, return_inverse=True)[1]
+
+
+def _any_version(flags: Tensor, records: Tensor) -> Tensor:
+    return records.bincount(flags.double()) > 0
+
+
+def _best_versions(psnr: Tensor, records: Tensor) -> Tensor:
+    """For each record, the row with the highest PSNR."""
+    order = psnr.argsort(stable=True).tolist()
+    return torch.tensor(sorted(dict(zip(records[order].tolist(), order, strict=True)).values()))
 
 
 def share(flags: Tensor) -> float:

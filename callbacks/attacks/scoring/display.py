@@ -11,17 +11,19 @@ from fl_lightning import (
     Table,
     leakage,
 )
-from fl_lightning.callbacks.attacks.scoring.candidates import COHORT, Scored, Subject
+from fl_lightning.callbacks.attacks.scoring.candidates import COHORT, Scored, Subject, share
+from fl_lightning.callbacks.attacks.scoring.sites import site_words
 
 MOST_GRIDS, MOST_ROWS = 20, 500
 
 
 def show(scoring: Scoring, best: Scored, scores: leakage.Scores, subject: Subject, prefix: str) -> None:
     """Logs a picture for each client, and a table with a row for each example."""
-    for client, found in list(best.found.items())[:MOST_GRIDS]:
-        title, count = _heading(client, scoring), len(found.psnr)
+    by_leak = sorted(best.matched.items(), key=lambda item: -share(item[1].found.recovered))
+    for client, own in by_leak[:MOST_GRIDS]:
+        title, found, count = _heading(client, scoring), own.found, len(own.owners)
         if subject.kind == "features" and subject.pixels is not None:
-            images = torch.cat([subject.pixels.images(samples) for samples in best.truth[client]])
+            images = torch.cat([subject.pixels.images(samples) for samples in own.truth])
             picked = [image if hit else None for image, hit in zip(images, found.reidentified, strict=True)]
             title += f" no image is rebuilt, but features pick {int(found.reidentified.sum())} of {count} out"
             picture = leakage.image_grid({"original": list(images), "picked": picked}, f"{title} of a crowd")
@@ -29,7 +31,7 @@ def show(scoring: Scoring, best: Scored, scores: leakage.Scores, subject: Subjec
             title += f" {int(found.recovered.sum())} of {count} {subject.kind} recovered"
             picture = leakage.comparison_grid(_shown(found, subject), f"{title} (attacker: {best.attempt.name})")
         scoring.log_picture(prefix + _picture_name(client), picture)
-    every, clients = _shown(best.every, subject), [client for client, own in best.found.items() for _ in own.psnr]
+    every, clients = _shown(best.every, subject), best.column("owners").tolist()
     rows = [
         [client, *map(leakage.to_picture, (every.originals[row], every.images[row]))]
         + [float(values[row]) for values in scores.per_image.values()]
@@ -52,7 +54,8 @@ def show_unscored(scoring: Scoring, client: int, vectors: Tensor, prefix: str) -
 
 
 def _heading(client: int, scoring: Scoring) -> str:
-    return f"{'The sum' if client == COHORT else f'Client {client}'}, round {scoring.round}:"
+    whose = "The sum" if client == COHORT else site_words(scoring.site_name(client), capital=True)
+    return f"{whose}, round {scoring.round}:"
 
 
 def _picture_name(client: int) -> str:

@@ -21,13 +21,14 @@ from fl_lightning import (
     SettingError,
     Setup,
     Stage,
+    Victims,
     inputs_of,
     preview_optimizer,
     setting,
 )
 from fl_lightning.callbacks.attacks.analytic import rows
 from fl_lightning.callbacks.attacks.analytic.scorer import subject_of
-from fl_lightning.callbacks.attacks.knowledge import PixelRange, Response, are_images, decay_of, steady_gain
+from fl_lightning.callbacks.attacks.knowledge import PixelRange, Response, are_images, decay_of, public_of, steady_gain
 from fl_lightning.callbacks.attacks.layers import Layers
 from fl_lightning.callbacks.attacks.model_copy import ModelCopy
 from fl_lightning.callbacks.attacks.observations import examples_in
@@ -49,7 +50,8 @@ class TrapWeights(ReconstructionAttack):
 
     Args:
         rounds: The rounds to attack.
-        client: The victim. In a round that it is not in, the cohort's first client is.
+        client: The victim. None, or in a round that it is not in: the cohort's most exposed sites, one after another.
+        max_clients: With no victim named, the most sites that are attacked in a round.
 
     Example:
         Trainer(callbacks=[TrapWeights()]).fit(module, train_loader, val_loader)
@@ -61,7 +63,8 @@ class TrapWeights(ReconstructionAttack):
     leaked = "inputs"
 
     rounds: list[int] = setting([1], "The rounds to attack", at_least=1)
-    client: int = setting(0, "The victim; in a round without it, the cohort's first client", at_least=0)
+    client: int | None = setting(None, "The victim; null: every site, or the most exposed of many", at_least=0)
+    max_clients: int = setting(8, "With no victim named, attack so many sites, the smallest first", at_least=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,19 +72,23 @@ class TrapWeights(ReconstructionAttack):
             raise SettingError("rounds is empty; name at least one round to attack")
 
     def on_federation_start(self, setup: Setup) -> None:
-        setup.check_client(self.client, self.key)
         setup.check_rounds(self.rounds, self.key)
-        self._public = setup.public(self.key)
+        self._public = public_of(setup, self.key)
         self._start_report(setup, self._public)
+        self._choose_victims(self.client, self.max_clients)
+        self._stand_ins = Victims(setup, None, 1, self.key)
         self._layers = Layers.of(ModelCopy(setup, setup.initial), self._public)
         if not self._layers.dense:
             raise NotApplicableError(f"{self.key} needs a trained linear layer that gets one row for each example")
 
-    def on_probe(self, probe: Probe) -> tuple[list[Attempt], Subject] | None:
+    def on_probe(self, probe: Probe) -> list[tuple[list[Attempt], Subject]]:
+        if probe.server.round not in self.rounds:
+            return []
+        victims = self._victims.among(probe.server.cohort) or self._stand_ins.among(probe.server.cohort)
+        return [self._attack(probe, victim) for victim in victims]
+
+    def _attack(self, probe: Probe, victim: int) -> tuple[list[Attempt], Subject]:
         server = probe.server
-        if server.round not in self.rounds or not server.real_clients:
-            return None
-        victim = self.client if self.client in server.real_clients else server.real_clients[0]
         work, stream = probe.batchings[victim], server.streams.shared(self.key)
         optimizer = preview_optimizer(self._setup.build(server.weights), work)[0]
         builder = TrapBuilder.best(self._setup, self._layers, self._public, stream, Response.of(optimizer, work.steps))
@@ -94,8 +101,10 @@ class TrapWeights(ReconstructionAttack):
             traps += builder.fitted(examples_in(work), reach)
         while traps:
             trap = traps.pop(0)
+            owners = server.real_clients if trap.kind == "plain" else [victim]
+            replay = trap.name if self._victims.client is not None else f"{trap.name} {victim}"
             try:
-                mean = probe.replay(trap.name, partial(_send, victim, trap.weights, others))
+                mean = probe.replay(replay, partial(_send, victim, trap.weights, others), scored=owners)
             except DivergedError as error:
                 if milder := builder.milder(trap, examples_in(work)):
                     traps.insert(0, milder)
@@ -107,8 +116,7 @@ class TrapWeights(ReconstructionAttack):
             decay = share * decay_of(optimizer, trap.weights, work.steps)
             decay += (1 - share) * decay_of(optimizer, others, work.steps)
             vectors = self._read(trap, self._victims_rows(mean, decay, share), builder)
-            owners = server.real_clients if trap.kind == "plain" else [victim]
-            attempts.append(Attempt(trap.name, {victim: _candidates(subject.scaled(vectors), work, owners)}, trap.name))
+            attempts.append(Attempt(trap.name, {victim: _candidates(subject.scaled(vectors), work, owners)}, replay))
         return attempts, subject
 
     def _subject(self, builder: TrapBuilder) -> Subject:
@@ -144,9 +152,9 @@ class TrapWeights(ReconstructionAttack):
 
     def on_score(self, scoring: Scoring) -> None:
         if scoring.notes.probed:
-            attempts, subject = scoring.notes.probed
+            attempts = [attempt for own, _ in scoring.notes.probed for attempt in own]
             scoring.log("diverged", sum(not attempt.candidates for attempt in attempts))
-            self._leaks.add(scoring, attempts, subject)
+            self._leaks.add_each(scoring, scoring.notes.probed)
 
 
 def _send(victim: int, trap: Tensor, switched_off: Tensor, delivery: Delivery) -> None:

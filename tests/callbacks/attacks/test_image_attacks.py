@@ -178,7 +178,7 @@ def test_the_restart_with_the_lowest_gradient_loss_wins_and_divergence_is_a_fail
     monkeypatch.setattr(
         gradient_matching, "match_cosine", lambda _, __, start, *___: gradient_matching.Fit(start, next(losses))
     )
-    first, second = fit(c.GradientInversion(restarts=4, rounds=[1, 2]))[1].history
+    first, second = fit(c.GradientInversion(client=0, restarts=4, rounds=[1, 2]))[1].history
     assert first["gradient_inversion/gradient_loss"] == 0.1
     assert second["gradient_inversion/cosine/reidentified"] == 0 and "failed attack, not protection" in caplog.text
 

@@ -1,0 +1,18 @@
+"""How a verdict names the site that it is for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+TOGETHER = "(several sites)"
+"""Stands for a site's name where only several sites' examples, taken together, show a leak."""
+
+
+def site_words(site: str, *, capital: bool = False) -> str:
+    """A client that has no name goes by its number."""
+    words = "several sites together" if site == TOGETHER else f"client {site}" if site.isdecimal() else f"site {site}"
+    return words[0].upper() + words[1:] if capital else words
+
+
+def at_site(metrics: Mapping[str, Any], name: str = "site") -> str:
+    """The end of a sentence. Rounds that an earlier release scored name no site."""
+    return f", at {site_words(metrics[name])}" if metrics.get(name) is not None else ""

@@ -1,0 +1,88 @@
+"""Chooses the sites that an attack is tried on."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from fl_lightning.engine.api.setup import Setup
+from fl_lightning.engine.api.streams import isolated_globals
+from fl_lightning.engine.data.batches import tensors_of
+from fl_lightning.engine.data.samples import Samples
+
+
+class Victims:
+    """The sites that an attack takes: all of a few, or the most exposed of many.
+
+    The fewer examples a site's update holds, the more exposed each is. Among sites of one size, a digest of their first
+    example decides, so neither a name nor a place in the list does.
+
+    Args:
+        setup: The run's.
+        client: The one victim that the user named, or None.
+        most: How many are attacked at once.
+        needed_by: The attack's key, for the error about a client that does not exist.
+
+    Example:
+        victims = Victims(setup, None, 8, "my_attack")
+        due = victims.among(server.real_clients)
+    """
+
+    def __init__(self, setup: Setup, client: int | None, most: int, needed_by: str) -> None:
+        setup.check_client(client or 0, needed_by)
+        self.client, self.most, self._cohorts = client, most, setup.cohorts
+        self.followed: list[int] = []
+        """The most exposed of the sites that have taken part so far, the most exposed first."""
+        sizes = [(min(work.records, work.steps * work.batch_size), work.records) for work in setup.batchings]
+        with isolated_globals():
+            has_choice = client is None and len(setup._clients) > most
+            digests = [_digest(samples) for samples in setup._clients] if has_choice else [b""] * len(sizes)
+        self._exposures = list(zip(sizes, digests, range(len(sizes)), strict=True))
+
+    @property
+    def tries(self) -> int:
+        """How many sites a run is expected to attack. Each is another chance of a false alarm."""
+        clients = self._cohorts.clients
+        if self.client is not None or clients <= self.most:
+            return 1 if self.client is not None else clients
+        if self._cohorts.expected_senders == clients:
+            return self.most
+        # The n-th site to appear is among the most exposed so far with a chance of most / n.
+        return math.ceil(self.most * (1 + math.log(clients / self.most)))
+
+    def among(self, cohort: Iterable[int]) -> list[int]:
+        """The most exposed of these, in that order."""
+        real = {client for client in cohort if client < self._cohorts.clients and self.client in (None, client)}
+        return sorted(real, key=self._exposures.__getitem__)[: self.most]
+
+    def followed_with(self, cohort: Iterable[int]) -> list[int]:
+        """What `followed` is once this cohort has taken part. A site that no cohort holds takes up no place."""
+        return self.among([*self.followed, *cohort])
+
+    def follow(self, cohort: Iterable[int]) -> None:
+        """For `on_commit`."""
+        self.followed = self.followed_with(cohort)
+
+    def state_dict(self) -> dict[str, Any]:
+        """For the attack's own `state_dict`."""
+        return {"client": self.client, "followed": list(self.followed)}
+
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        """Given None, as for a checkpoint from when the victim was client 0 by default, it goes on with that one."""
+        state = state or {"client": 0, "followed": []}
+        self.client = state["client"] if self.client is None else self.client
+        self.followed = self.among(state["followed"])
+
+
+def _digest(samples: Samples) -> bytes:
+    """Of the parts of an example that two draws agree on, since every process and every resume must find the same."""
+    if not len(samples):
+        return b""
+    digest, first = hashlib.blake2b(), samples.raw().head(1)
+    for one, other in zip(tensors_of(first.whole()), tensors_of(first.whole()), strict=False):
+        one, other = one.detach().to_dense().cpu(), other.detach().to_dense().cpu()
+        if torch.equal(one, other):
+            digest.update(one.double().numpy().tobytes())
+    return digest.digest()
