@@ -85,6 +85,10 @@ class Transferred(Samples):
     def patients(self) -> Tensor | None:
         return self.source.patients
 
+    @property
+    def people(self) -> Tensor | None:
+        return self.source.people
+
     def batch(self, positions: Tensor) -> Any:
         return self.transfer(self.source.batch(positions))
 

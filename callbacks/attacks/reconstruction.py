@@ -24,7 +24,7 @@ from fl_lightning.callbacks.attacks.scoring.report import SIGNIFICANCE as SIGNIF
 
 
 def due_victims(victims: Victims, rounds: Sequence[int] | None, attacked: Collection[int], server: Server) -> list[int]:
-    """Those to attack in this round: the cohort's most exposed in the given rounds, or else each victim in its first."""
+    """Those to attack now: the cohort's most exposed in the given rounds, or else each victim in its first."""
     if rounds is not None:
         return victims.among(server.cohort) if server.round in rounds else []
     followed = victims.followed_with(server.cohort)

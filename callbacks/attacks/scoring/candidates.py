@@ -156,7 +156,7 @@ class Comparison:
         versions = torch.cat([self.subject.read(samples) for samples in used.values()])
         owners = torch.cat([torch.full((len(samples),), owner) for owner, samples in used.items()])
         records = _numbered(owners, torch.cat([samples.records for samples in used.values()]))
-        patients = [known.cpu() for samples in used.values() if (known := samples.patients) is not None]
+        patients = [known.cpu() for samples in used.values() if (known := samples.people) is not None]
         people = torch.cat(patients) if len(patients) == len(used) else records
         counts, guesses = records.bincount(), own.images[: own.guesses]
 

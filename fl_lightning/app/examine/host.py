@@ -21,6 +21,7 @@ from fl_lightning.engine.api.reporting import Metrics, Outcome, RoundReport
 from fl_lightning.engine.api.setup import Setup
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.api.views import Server, Turn
+from fl_lightning.engine.data.copies import Copies
 from fl_lightning.engine.data.sampling import Cohorts
 from fl_lightning.engine.evaluation import Evaluator
 from fl_lightning.engine.local.preparation import cohorts_of
@@ -123,6 +124,7 @@ class RecordedFederation:
             _evaluator=self.evaluator,
             _removers=callbacks.removers_table(),
             _public=lambda: data.public,
+            _copies=Copies(data.clients if all(map(len, data.clients)) else ()),
         )
 
     def check_updates(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fl_lightning.engine.api.setup import Setup
-from fl_lightning.engine.api.streams import isolated_globals
+from fl_lightning.engine.api.streams import Streams, isolated_globals
 from fl_lightning.engine.data.batches import tensors_of
 from fl_lightning.engine.data.samples import Samples
 
@@ -36,9 +36,9 @@ class Victims:
         self.followed: list[int] = []
         """The most exposed of the sites that have taken part so far, the most exposed first."""
         sizes = [(min(work.records, work.steps * work.batch_size), work.records) for work in setup.batchings]
-        with isolated_globals():
-            has_choice = client is None and len(setup._clients) > most
-            digests = [_digest(samples) for samples in setup._clients] if has_choice else [b""] * len(sizes)
+        sets = setup._copies.sets
+        has_choice = client is None and len(sets) > most
+        digests = [_digest(samples, setup.streams) for samples in sets] if has_choice else [b""] * len(sizes)
         self._exposures = list(zip(sizes, digests, range(len(sizes)), strict=True))
 
     @property
@@ -76,12 +76,15 @@ class Victims:
         self.followed = self.among(state["followed"])
 
 
-def _digest(samples: Samples) -> bytes:
+def _digest(samples: Samples, streams: Streams) -> bytes:
     """Of the parts of an example that two draws agree on, since every process and every resume must find the same."""
     if not len(samples):
         return b""
     digest, first = hashlib.blake2b(), samples.raw().head(1)
-    for one, other in zip(tensors_of(first.whole()), tensors_of(first.whole()), strict=False):
+    with isolated_globals():
+        streams.seed_globals("victims")
+        draws = [tensors_of(first.whole()) for _ in range(2)]
+    for one, other in zip(*draws, strict=False):
         one, other = one.detach().to_dense().cpu(), other.detach().to_dense().cpu()
         if torch.equal(one, other):
             digest.update(one.double().numpy().tobytes())

@@ -23,7 +23,7 @@ class CapturedSamples(Samples):
     examples: Any
     indices: Tensor
     all_records: Tensor
-    all_patients: Tensor | None
+    all_people: Tensor | None
 
     is_transferred = True
 
@@ -33,7 +33,7 @@ class CapturedSamples(Samples):
 
     @property
     def patients(self) -> Tensor | None:
-        return None if self.all_patients is None else self.all_patients[self.indices]
+        return None if self.all_people is None else self.all_people[self.indices]
 
     def batch(self, positions: Tensor) -> Any:
         return batches.select(self.examples, self.indices[positions])
@@ -79,14 +79,14 @@ class Capture:
         if not kept or not self.has_rows or not batches.can_concatenate(kept):
             return None
         examples, positions = batches.concatenate(kept), torch.cat([own for _, own in self.parts])
-        inputs, patients = batches.inputs_of(examples), source.patients
+        inputs, people = batches.inputs_of(examples), source.people
         versions: dict[int, list[int]] = {}
         for row, position in enumerate(positions.tolist()):
             earlier = versions.setdefault(position, [])
             if not any(torch.equal(inputs[row], inputs[other]) for other in earlier):
                 earlier.append(row)
         distinct = torch.tensor([row for position in sorted(versions) for row in versions[position]])
-        return CapturedSamples(examples, distinct, positions, None if patients is None else patients[positions])
+        return CapturedSamples(examples, distinct, positions, None if people is None else people[positions])
 
 
 @dataclass(frozen=True, kw_only=True)
