@@ -70,7 +70,11 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def _cause(error: Exception) -> str:
-    return " ".join(re.sub(r'in "<\w+ string>", ', "at ", str(error)).split())
+    cause = " ".join(re.sub(r'in "<\w+ string>", ', "at ", str(error)).split())
+    # Text copied from a web page has them, and they look like any other space.
+    if "\N{NO-BREAK SPACE}" in getattr(getattr(error, "problem_mark", None), "buffer", ""):
+        return f"{cause}. It holds a no-break space, which YAML does not take for a space; type a plain one"
+    return cause
 
 
 def _copied(node: Any) -> Any:

@@ -1,8 +1,10 @@
 """Hands a round's report to whichever loggers a Trainer has, as far as each may see it."""
 
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,18 @@ log = logging.getLogger(__name__)
 
 ON_DISK = ("CSVLogger", "TensorBoardLogger", "DummyLogger")
 """Any other logger is taken for a service, such as W&B."""
+PROGRESS = re.compile(r"epoch|lr-.+")
+"""What Lightning itself logs while it trains, which comes from no example."""
+
+
+class _Screen(partial):
+    """Tells our stand-in for a logger's method from anyone else's."""
+
+
+def unscreen(trainer: Trainer) -> None:
+    for logger in trainer.loggers:
+        if isinstance(logger.log_metrics, _Screen):
+            del logger.log_metrics
 
 
 @dataclass
@@ -27,6 +41,21 @@ class Loggers:
     disclosure: Disclosure
     told_of_metrics: bool = False
     told_of_pictures: bool = False
+
+    def screen(self, trainer: Trainer) -> None:
+        """Until `unscreen`, what the module and other callbacks log in training also goes only where it may.
+
+        Lightning has no hook between `self.log` and a logger, so this stands in for each service's `log_metrics`.
+        """
+        for logger in trainer.loggers:
+            if not self.disclosure.metrics and not is_a(logger, *ON_DISK):
+                vars(logger)["log_metrics"] = _Screen(self._log_screened, trainer, logger)
+
+    def _log_screened(self, trainer: Trainer, logger: Any, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        if trainer.training:
+            progress = {name: value for name, value in metrics.items() if PROGRESS.fullmatch(name)}
+            metrics = self.disclosure.of_metrics(metrics) | progress
+        type(logger).log_metrics(logger, metrics, step)
 
     def log_report(self, trainer: Trainer, report: RoundReport) -> None:
         numbers = {name: value for name, value in report.metrics.items() if isinstance(value, int | float)}
@@ -40,9 +69,9 @@ class Loggers:
         if self._keeps_back(trainer) and not self.told_of_metrics:
             self.told_of_metrics = True
             log.warning(
-                "Of the federated callbacks' figures only epsilon goes to your logger, since the others have no noise."
-                " They are in the TrainerBridge's outcome; TrainerBridge(upload_private_metrics=True) sends them too."
-                " What your own module logs is sent as always, and no epsilon covers it."
+                "Your logger gets epsilon and what is logged in validation. Figures of the training data have no noise,"
+                " so they stay in trainer.callback_metrics and in loggers on disk, such as CSVLogger;"
+                " TrainerBridge(upload_private_metrics=True) sends them too."
             )
 
     def print_outcome(self, trainer: Trainer, outcome: Outcome) -> None:

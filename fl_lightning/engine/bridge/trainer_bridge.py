@@ -22,7 +22,7 @@ from fl_lightning.engine.bridge.checks import (
     check_validation_in_round,
 )
 from fl_lightning.engine.bridge.client import TrainerClient
-from fl_lightning.engine.bridge.loggers import Loggers
+from fl_lightning.engine.bridge.loggers import Loggers, unscreen
 from fl_lightning.engine.bridge.poisson_loader import PoissonLoader
 from fl_lightning.engine.bridge.record_loader import hide_records, show_records
 from fl_lightning.engine.budgets import Origin, take_up_budgets
@@ -132,6 +132,7 @@ class TrainerBridge(Settings, EitherCallback):
                 mechanisms=mechanisms,
             )
         )
+        self._loggers.screen(trainer)
         client.rehearse("on_train_start")
         if isinstance(loader := trainer.train_dataloader, PoissonLoader):
             loader.stream = lambda: client.setup.streams.private(
@@ -206,6 +207,7 @@ class TrainerBridge(Settings, EitherCallback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Every `on_fit_end` has run, and nothing that those hooks or training left in the module may stay."""
         hide_records(trainer)
+        unscreen(trainer)
         self._is_fitting = False
         if stage == "fit" and self._client is not None and (guard := self._client.guard) is not None:
             if not averages_weights(trainer):
@@ -248,6 +250,7 @@ class TrainerBridge(Settings, EitherCallback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         hide_records(trainer)
+        unscreen(trainer)
         self._is_fitting = False
         if self._turn is not None:
             self._turn.cleanup.close()

@@ -110,3 +110,9 @@ def test_yes_and_no_are_words_in_a_list_of_categories():
     found = merged(load_layers(["mine.yaml"], ["data.ranges.pump=[On, Off]", "data.ignore=[no, name]"]))
     ranges = {"smoker": ["yes", "no"], "age": [0, 100], "pump": ["On", "Off"]}
     assert found["data"] == {"ranges": ranges, "ignore": ["no", "name"]}
+
+
+def test_a_no_break_space_is_named_as_the_cause():
+    Path("pasted.yaml").write_text("seed:\N{NO-BREAK SPACE}3\noutput_dir: run\n", encoding="utf-8")
+    with pytest.raises(UserError, match="no-break space"):
+        read_yaml(Path("pasted.yaml"))

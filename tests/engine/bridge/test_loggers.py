@@ -2,9 +2,13 @@ import logging
 from pathlib import Path
 
 import pytest
+import torch
 import wandb
+from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import LearningRateMonitor
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from strangers import quiet_trainer
+from torch.utils.data import DataLoader, TensorDataset
 
 from fl_lightning import TrainerBridge, callbacks as c
 from fl_lightning.datamodules import NamedDataModule
@@ -28,3 +32,36 @@ def test_under_a_guarantee_wandb_gets_pictures_and_figures_without_noise_only_wh
     assert ("almost exactly" in caplog.text) == asked
     assert "imprint/recovered" in rows("csv/version_0")[0]
     assert Path("media/imprint_client_0_round_1.png").exists() != asked
+
+
+class Logs(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(4, 2)
+
+    def training_step(self, batch, batch_idx):
+        loss = torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+        self.log("loss", loss, on_step=True, on_epoch=True)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.log("held_out", torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1]))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+@pytest.mark.parametrize("defence", [c.DPSGD, c.ClientDP, None])
+def test_under_a_guarantee_the_modules_training_loss_stays_on_disk(defence):
+    service = WandbLogger(save_dir=Path.cwd(), mode="offline")
+    loggers = [CSVLogger("csv", version=0, name=""), service]
+    callbacks = [defence(noise_multiplier=1) if defence else c.DynamicQuantization(), LearningRateMonitor()]
+    training, validation = (DataLoader(TensorDataset(torch.randn(16, 4), torch.arange(16) % 2), 8) for _ in range(2))
+    trainer = quiet_trainer(*callbacks, max_epochs=2, logger=loggers, log_every_n_steps=1)
+    trainer.fit(Logs(), c.DPSGD.poisson(training) if defence is c.DPSGD else training, validation)
+    wandb.finish()
+    sent = {name for row in wandb_history(".") for name in row}
+    assert {"held_out", "epoch", "lr-SGD"} <= sent
+    assert sent.isdisjoint({"loss_step", "loss_epoch"}) == (defence is not None)
+    assert "loss_epoch" in rows("csv/version_0")[0]
+    assert "log_metrics" not in vars(service)
