@@ -62,7 +62,7 @@ class Budget:
         spent = self.state()
         if spent and not resumed:
             ledger.carry_over(key, spent)
-        elif spent and (stated := ledger.epsilon(key)) is not None and spent["worst"] > stated:
+        elif spent and ledger.epsilon(key) is not None and spent["worst"] > ledger.spent(key)["worst"]:
             ledger.restore(key, spent)
             ledger.pool()
         self._ledger, self._key, self._fits = ledger, key, max(earlier_fits + 1, spent.get("fits", 0))

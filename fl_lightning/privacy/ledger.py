@@ -1,6 +1,7 @@
 """The ledger: what each mechanism spent, and the statement that follows from it."""
 
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from fl_lightning.privacy.account import EVERYONE, Account
 from fl_lightning.privacy.accounting import Accountant, History as History
 from fl_lightning.privacy.events import Gaussian
+from fl_lightning.privacy.held_out import HeldOutBudget
 from fl_lightning.privacy.statement import Claim, Statement
 
 log = logging.getLogger(__name__)
@@ -21,11 +23,15 @@ class Ledger:
     Args:
         seeded: Whether the run's noise follows its seed.
         units: How many units of each kind the run has.
+        held_out: What the held-out people have paid. Every statement covers them too.
     """
 
-    def __init__(self, *, seeded: bool = True, units: Mapping[str, int] | None = None) -> None:
+    def __init__(
+        self, *, seeded: bool = True, units: Mapping[str, int] | None = None, held_out: HeldOutBudget | None = None
+    ) -> None:
         self._accounts: dict[str, Account] = {}
         self._seeded, self._units = seeded, units or {}
+        self._held_out = held_out or HeldOutBudget()
 
     def __contains__(self, key: str) -> bool:
         return key in self._accounts
@@ -101,11 +107,12 @@ class Ledger:
 
     def epsilon(self, key: str) -> float | None:
         """A callback's epsilon so far, or None if it has no guarantee."""
-        return self._accounts[key].epsilon()
+        own, held_out = self._accounts[key].epsilon(), self._held_out.epsilon(self._accounts[key].claim)
+        return own if own is None or math.isinf(held_out) else max(own, held_out)
 
     def statement(self, key: str) -> Statement:
         """A callback's guarantee so far."""
-        return self._accounts[key].statement(key)
+        return self._held_out.cover(self._accounts[key].statement(key))
 
     def statements(self) -> list[Statement]:
         """Every callback's guarantee so far."""
@@ -119,12 +126,12 @@ class Ledger:
     def spent(self, key: str) -> dict[str, Any]:
         """A callback's account as plain values, for `carry_over` in a further fit."""
         account = self._accounts[key]
-        return account.state_dict() | {"reason": account.reason or account.suspended}
+        return self._state_of(key) | {"reason": account.reason or account.suspended}
 
     def carry_over(self, key: str, spent: Mapping[str, Any]) -> None:
         """Starts a callback's account at what it spent in earlier fits."""
         account = self._accounts[key]
-        account.load_state_dict(spent, key)
+        self.restore(key, spent)
         account.pool()
         if spent["preset"] is not None:
             account.close_filter(spent["preset"], spent["claim"]["delta"])
@@ -132,15 +139,19 @@ class Ledger:
     def restore(self, key: str, spent: Mapping[str, Any]) -> None:
         """Puts a callback's account back to what `spent` gave, within one fit."""
         self._accounts[key].load_state_dict(spent, key)
+        self._held_out.take_up(spent.get("held_out", {}))
 
     def state_dict(self) -> dict[str, Any]:
         """Every account, as plain values."""
-        return {key: account.state_dict() for key, account in self._accounts.items()}
+        return {key: self._state_of(key) for key in self._accounts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes the accounts of a checkpoint up again. One that the checkpoint lacks is void."""
         for key, account in self._accounts.items():
             if key in state:
-                account.load_state_dict(state[key], key)
+                self.restore(key, state[key])
             else:
                 account.reason = "the run was trained without it before the checkpoint"
+
+    def _state_of(self, key: str) -> dict[str, Any]:
+        return self._accounts[key].state_dict() | {"held_out": self._held_out.state_dict()}

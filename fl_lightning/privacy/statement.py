@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from fl_lightning.privacy.accounting import History, worst_risk
-from fl_lightning.privacy.profile import Profile, TabulatedProfile
+from fl_lightning.privacy.profile import GaussianProfile, Profile, TabulatedProfile
 
 FALSE_ALARMS = 0.01
 LARGEST_USEFUL_EPSILON = 10
@@ -56,6 +56,9 @@ class Statement(Claim):
         patient_records: The most records that one patient has.
         histories: The releases behind `epsilon`, where they tell more about the risk than it does.
         renyi: The order and the loss behind `epsilon`, where it comes from a Renyi filter.
+        held_out_epsilon: What the held-out people paid for noisy statistics. `epsilon` is at least this.
+        held_out_mu: The same as a Gaussian mechanism's sensitivity over its noise.
+        uncovered: What was fitted on held-out examples without noise, and so lies outside the guarantee.
     """
 
     callback: str
@@ -66,6 +69,9 @@ class Statement(Claim):
     patient_records: int | None = None
     histories: tuple[History, ...] = ()
     renyi: tuple[float, float] | None = None
+    held_out_epsilon: float | None = None
+    held_out_mu: float = 0.0
+    uncovered: tuple[str, ...] = ()
 
     @property
     def proven(self) -> bool:
@@ -104,8 +110,16 @@ class Statement(Claim):
     def as_dict(self) -> dict[str, Any]:
         """Plain values, as `summary.json` holds them."""
         stored = {field.name: getattr(self, field.name) for field in fields(self)}
-        del stored["histories"], stored["renyi"]
-        return stored | {"proven": self.proven, "risk": self.risk, "sentence": self.sentence}
+        del stored["histories"], stored["renyi"], stored["held_out_mu"]
+        derived = {"uncovered": list(self.uncovered), "proven": self.proven, "risk": self.risk}
+        return stored | derived | {"sentence": self.sentence}
+
+    def as_released(self) -> dict[str, Any]:
+        """As `model.json` holds it: with nothing that counts people, and proven only if the model may be handed on."""
+        counts = ("units", "patient_epsilon", "patient_records")
+        stored = replace(self, patient_epsilon=None).as_dict()
+        is_proven = self.proven and not self.seeded and not self.uncovered
+        return {name: value for name, value in stored.items() if name not in counts} | {"proven": is_proven}
 
     def _worst(self, measure: Callable[[Profile], float]) -> float:
         if self.epsilon is None:
@@ -115,7 +129,7 @@ class Statement(Claim):
             bounds.append(worst_risk(self.histories, self.delta, measure))
         if self.renyi is not None:
             bounds.append(measure(TabulatedProfile.of_renyi(*(np.array([number]) for number in self.renyi))))
-        return min(bounds)
+        return max(min(bounds), measure(GaussianProfile(self.held_out_mu)))
 
     def _meaning(self, epsilon: float) -> str:
         # Rounded up, so that the words never promise more than the figure.
@@ -137,9 +151,7 @@ class Statement(Claim):
                 " secret. It promises nothing against a server that invents clients or sends them different models."
             )
         if not self.proven:
-            caveats.append(
-                f"It proves nothing: that delta lets one of the {self.units} {self.unit}s be exposed outright."
-            )
+            caveats.append(f"It proves nothing: that delta lets one of so many {self.unit}s be exposed outright.")
         if self.patient_epsilon is not None:
             caveats.append(
                 f"Patients have up to {self.patient_records} records, and for the most exposed of them epsilon is"
@@ -147,8 +159,13 @@ class Statement(Claim):
             )
         elif self.unit == "record":
             caveats.append("A record is one image or row: a person with several is less protected.")
+        if self.uncovered:
+            fitted = " and the ".join(self.uncovered)
+            caveats.append(f"It does not cover the held-out examples, which gave the {fitted} without noise.")
+        elif self.held_out_epsilon is not None:
+            caveats.append("It holds for the held-out people too: what was fitted on them got noise of its own.")
         if self.seeded:
-            caveats.append("The noise was seeded, which is for experiments and not for release: set secure_noise.")
+            caveats.append("The noise was seeded, so it can be subtracted: this is an experiment, not for release.")
         else:
             caveats.append("The noise was not seeded.")
         return caveats

@@ -1,0 +1,167 @@
+"""The one way from held-out examples into a release: sums with Gaussian noise, paid from a budget of their own.
+
+Held-out people are not the training ones, so the two budgets do not add up: the larger epsilon covers everybody
+(parallel composition). Budgets are in mu, the sensitivity over the noise, whose squares add up (Dong et al. 2022).
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fl_lightning.privacy.profile import GaussianProfile
+from fl_lightning.privacy.statement import Claim, Statement
+
+SHARES = {"preprocessing": 3, "class weights": 1, "projection": 6, "threshold": 3}
+"""How the budget is divided among the purposes that a run has."""
+AddNoise = Callable[[str, Tensor, float], Tensor]
+"""From a name that no other draw has, the exact values and the deviation, to the noisy values."""
+
+
+class NoisySums:
+    """Sums over held-out examples, in which each person counts once however many examples they have.
+
+    Each call spends a `share` of mu squared. With a mu of 0 every sum is 0, under a deviation that drowns it.
+
+    Args:
+        mu: The budget.
+        people: A number for each example's person.
+        add_noise: The Gaussian mechanism.
+    """
+
+    def __init__(self, mu: float, people: Tensor, add_noise: AddNoise) -> None:
+        _, person, examples = people.cpu().unique(return_inverse=True, return_counts=True)
+        self.mu, self.spent, self._weights, self._add_noise = mu, 0.0, 1 / examples[person].double(), add_noise
+
+    def deviation(self, share: float, length: float = 1.0) -> float:
+        """Of the noise on a sum of rows that are at most so long."""
+        return length / math.sqrt(share) / (self.mu or 1e-9)
+
+    def counts(self, bins: Tensor, size: int, share: float) -> Tensor:
+        """A histogram (Q, size) for each of Q questions, from each example's answers (N, Q)."""
+        weights = self._weights.expand(bins.shape[1], -1)
+        total = torch.zeros(bins.shape[1], size, dtype=torch.float64).scatter_add_(1, bins.T, weights)
+        return self._released(total, share, math.sqrt(bins.shape[1]))
+
+    def people(self, share: float) -> float:
+        """How many there are; at least one."""
+        return max(float(self._released(self._weights.sum()[None], share, 1.0)), 1.0)
+
+    def total(self, rows: Tensor, share: float, length: float = 1.0) -> Tensor:
+        """The sum of the rows (N, D), each clipped to this length."""
+        return self._released(self._weights @ _clipped(rows, length), share, length)
+
+    def scatter(self, rows: Tensor, share: float) -> Tensor:
+        """The sum of the rows' outer products (D, D), each row clipped to unit length."""
+        rows = _clipped(rows, 1.0)
+        noisy = self._released((rows.T * self._weights) @ rows, share, 1.0)
+        return (noisy + noisy.T) / 2
+
+    def _released(self, total: Tensor, share: float, length: float) -> Tensor:
+        self.spent += share
+        assert self.spent <= 1 + 1e-9, "the shares add up to more than the budget"
+        if not self.mu:
+            return torch.zeros_like(total)
+        return self._add_noise(f"{self.spent:.9f}", total, self.deviation(share, length))
+
+
+class HeldOutBudget:
+    """Pays for what a run fits on its held-out examples, and keeps the results so that none is drawn twice.
+
+    Args:
+        mu: The budget. None: statistics are exact, as there is no guarantee or the held-out examples are public.
+        purposes: The keys of `SHARES` that the run will fit.
+        add_noise: The Gaussian mechanism.
+        uncovered: What was fitted exactly on examples that are not public.
+    """
+
+    def __init__(
+        self,
+        mu: float | None = None,
+        purposes: Iterable[str] = (),
+        add_noise: AddNoise | None = None,
+        uncovered: Iterable[str] = (),
+    ) -> None:
+        self.mu, self._pending, self._add_noise = mu, set(purposes), add_noise
+        self.uncovered = list(uncovered)
+        self._spent: list[tuple[str, float]] = []
+        self._fitted: dict[str, Any] = {}
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether a purpose is yet to be fitted, other than the preprocessing, which comes first."""
+        return bool(self._pending - {"preprocessing"})
+
+    def fit(self, purpose: str, people: Tensor, estimate: Callable[[NoisySums], Any], *, name: str | None) -> Any:
+        """What `estimate` makes of noisy sums, in plain values.
+
+        Args:
+            purpose: A key of `SHARES`.
+            people: A number for the person behind each of the examples that `estimate` sums over.
+            estimate: Reaches the examples only through the sums.
+            name: Says what is fitted. A result of that name is reused for free. None: it is drawn and paid anew.
+        """
+        key, mu, draw, add_noise = f"{purpose}: {name}", self._allowance(purpose), len(self._spent), self._add_noise
+        self._pending.discard(purpose)
+        if key in self._fitted:
+            return self._fitted[key]
+        assert add_noise is not None
+        sums = NoisySums(mu, people, lambda part, *values: add_noise(f"held out {draw} {part}", *values))
+        try:
+            result = estimate(sums)
+        finally:
+            self._spent += [(purpose, mu)] if sums.spent and mu else []
+        self._fitted |= {} if name is None else {key: result}
+        return result
+
+    def epsilon(self, claim: Claim) -> float:
+        """What the held-out people have lost so far, in the terms of this claim."""
+        if not (mu := self._spent_mu(claim)):
+            return 0.0
+        return GaussianProfile(mu).epsilon(claim.delta) if claim.delta else math.inf
+
+    def cover(self, statement: Statement) -> Statement:
+        """A statement about the training examples, widened to the held-out ones."""
+        if statement.epsilon is None:
+            return statement
+        if math.isinf(epsilon := self.epsilon(statement)):
+            return replace(statement, uncovered=tuple(sorted({*self.uncovered, *dict(self._spent)})))
+        return replace(
+            statement,
+            epsilon=max(statement.epsilon, epsilon),
+            patient_epsilon=statement.patient_epsilon and max(statement.patient_epsilon, epsilon),
+            held_out_epsilon=epsilon or None,
+            held_out_mu=self._spent_mu(statement),
+            uncovered=tuple(self.uncovered),
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values, which are not for release."""
+        spent = [list(draw) for draw in self._spent]
+        return {"mu": self.mu, "spent": spent, "fitted": dict(self._fitted), "uncovered": list(self.uncovered)}
+
+    def take_up(self, stored: Mapping[str, Any]) -> None:
+        """Goes on from an earlier `state_dict` of the same run or callback. What is spent is never forgotten."""
+        self.uncovered = sorted({*self.uncovered, *stored.get("uncovered", ())})
+        if len(spent := stored.get("spent", ())) > len(self._spent):
+            self._spent = [(purpose, mu) for purpose, mu in spent]
+        self._fitted = stored.get("fitted", {}) | self._fitted
+
+    def _allowance(self, purpose: str) -> float:
+        """A share of what is left or, for what is fitted again, as much as it had before."""
+        if earlier := dict(self._spent).get(purpose):
+            return min(earlier, self.mu or 0.0)
+        left = max((self.mu or 0.0) ** 2 - sum(mu**2 for _, mu in self._spent), 0.0)
+        return math.sqrt(left * SHARES[purpose] / sum(SHARES[other] for other in self._pending | {purpose}))
+
+    def _spent_mu(self, claim: Claim) -> float:
+        # To swap a person is to take one out and put one in.
+        return math.hypot(*(mu for _, mu in self._spent)) * (2 if claim.neighbouring == "replace" else 1)
+
+
+def _clipped(rows: Tensor, length: float) -> Tensor:
+    rows = rows.detach().cpu().double().nan_to_num(0.0, 0.0, 0.0)
+    return rows / (rows.norm(dim=1, keepdim=True) / length).clamp(min=1)
