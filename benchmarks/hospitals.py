@@ -23,6 +23,7 @@ from fl_lightning.app.cli import main
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 SEEDS = range(5)
+SPLITS = range(30)
 HEART_SITES = ("cleveland", "hungarian", "switzerland", "va")
 HEART_COLUMNS = (
     "age",
@@ -44,6 +45,21 @@ HEART = (
     "federation.rounds=20",
     "client={steps: 1, batch_size: 1000, lr: 0.5}",
 )
+HEART_RANGES = (
+    "data.ranges={age: [18, 100], sex: [0, 1], cp: [1, 2, 3, 4], trestbps: [80, 220], chol: [0, 600], fbs: [0, 1],"
+    " restecg: [0, 1, 2], thalach: [60, 220], exang: [0, 1], oldpeak: [-3, 7], slope: [1, 2, 3], ca: [0, 3],"
+    " thal: [3, 6, 7]}"
+)
+"""What a cardiologist knows before seeing any patient."""
+PLAIN = ("data={name: table, columns: {label: disease, site: hospital}}",)
+EPSILON_1 = "callbacks.dp_sgd.target_epsilon=1"
+HEART_RUNS = {
+    "no defence": HEART,
+    "epsilon 1, declared ranges": (*HEART, EPSILON_1, HEART_RANGES),
+    "epsilon 1, nothing declared": (*HEART, EPSILON_1),
+    "epsilon 1, held-out patients public": (*HEART, EPSILON_1, "data.public=held_out"),
+    "epsilon 1, all other settings at their defaults": (*PLAIN, EPSILON_1),
+}
 
 
 def train(*arguments: object) -> dict[str, Any]:
@@ -98,14 +114,11 @@ def write_heart_table(data: Path, path: Path, seed: int) -> None:
 
 
 def heart(data: Path, scratch: Path, overrides: Sequence[str]) -> None:
-    for seed in SEEDS:
+    for seed in SPLITS:
         write_heart_table(data, scratch / f"{seed}.csv", seed)
-    for name, defence in (("no defence", "null"), ("epsilon 1 for a patient", "{target_epsilon: 1, clip: 1}")):
-        settings = *HEART, f"callbacks.dp_sgd={defence}", *overrides
-        report(
-            f"Heart Disease, {name}",
-            [train(*settings, f"data.root={scratch}/{seed}.csv", f"seed={seed}") for seed in SEEDS],
-        )
+    for name, settings in HEART_RUNS.items():
+        runs = [train(*settings, *overrides, f"data.root={scratch}/{seed}.csv", f"seed={seed}") for seed in SPLITS]
+        report(f"Heart Disease, {name}", runs)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """The base of the shipped data modules: a corpus, its held-out sets, and the clients' shares."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -9,21 +10,24 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from fl_lightning.datamodules.corpus import Corpus, Split
+from fl_lightning.datamodules.corpus import Corpus, Reading, Split, key_of
 from fl_lightning.datamodules.images.reading import ImageReading
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.datamodules.partition import partition, trim
 from fl_lightning.datamodules.splitting import (
     TEST_FRACTION as TEST_FRACTION,
     VALIDATION_FRACTION as VALIDATION_FRACTION,
+    decoded,
     fitted,
     prepare,
     read,
+    read_again,
 )
 from fl_lightning.datamodules.task import with_settings
 from fl_lightning.engine.data.federated import FederatedData, Task, take_public
 from fl_lightning.engine.data.samples import Arrays, ArraySamples, Samples
 from fl_lightning.errors import UserError
+from fl_lightning.privacy.held_out import HeldOutBudget, NoisySums
 from fl_lightning.settings import setting
 
 
@@ -39,6 +43,7 @@ class FederatedDataModule(DataOptions, LightningDataModule):
     def __post_init__(self) -> None:
         LightningDataModule.__init__(self)
         super().__post_init__()
+        self._gave_its_shape = False
 
     def load(self) -> Corpus:
         """Every example, decoded, in the splits that the files give it."""
@@ -56,6 +61,11 @@ class FederatedDataModule(DataOptions, LightningDataModule):
 
     @property
     def task(self) -> Task:
+        """A model that is sized by this takes its input's shape from held-out examples, unless settings decide it."""
+        self._gave_its_shape = True
+        return self._task()
+
+    def _task(self) -> Task:
         corpus, train = self.corpus, self.corpus.train
         task = Task(tuple(train.inputs.shape[1:]), corpus.class_names, train.labels.ndim == 2, corpus.medical)
         held_out = corpus.validation or corpus.test
@@ -71,13 +81,18 @@ class FederatedDataModule(DataOptions, LightningDataModule):
         train = self._samples(corpus.train)
         whole_test = self._samples(corpus.test) if corpus.test else None
         validation = self._samples(corpus.validation) if corpus.validation else None
+        sets = {"train": train, "test": whole_test, "validation": validation}
+        arrays = {name: samples.arrays for name, samples in sets.items() if samples is not None}
+        source = corpus.unread.source if corpus.unread else None
         public, test = take_public(validation, whole_test)
         shares: list[Samples] = []
         tests: dict[int, Samples] = {}
         whole_tests: dict[int, Samples] = {}
+        people = corpus.train.patients
+        if people is None and self.client_test_fraction and corpus.private and self.version > 1:
+            people = corpus.train.content_keys()
         for client, part in enumerate(self._parts(clients, seed)):
-            patients = None if corpus.train.patients is None else corpus.train.patients[part]
-            kept, held = trim(part, client, self, seed, patients)
+            kept, held = trim(part, client, self, seed, None if people is None else people[part])
             shares.append(train.subset(kept))
             if len(held):
                 tests[client] = train.subset(held)
@@ -90,13 +105,19 @@ class FederatedDataModule(DataOptions, LightningDataModule):
             public=public,
             client_tests=tests,
             site_names=corpus.site_names if self.by_site else (),
-            task=self.task,
+            task=self._task(),
             private=corpus.private and self.public != "all",
             validation=(validation or whole_test) if self.sensitivity else None,
             whole_test=whole_test,
             whole_client_tests=whole_tests,
             preprocessing=self._preprocessing(),
-            decided_by_training=corpus.decided_by_training,
+            decided_by_training=None if self.public == "all" else corpus.decided_by_training,
+            miscounted=corpus.miscounted,
+            held_out=validation or whole_test,
+            held_out_is_public=self.public != "none",
+            fits_preprocessing=source.needs_statistics(self) if source else self.decide_from == "all",
+            balances_classes=self.class_weights == "balanced",
+            refit=partial(self._refit, _Held(arrays, corpus)) if corpus.private else None,
         )
 
     def train_dataloader(self) -> DataLoader:
@@ -123,6 +144,58 @@ class FederatedDataModule(DataOptions, LightningDataModule):
                 raise UserError(f"site '{name}' has no training examples")
         return parts
 
+    def _refit(self, held: "_Held", data: FederatedData, takes: Callable[[Sequence[int]], bool]) -> None:
+        """Puts the inputs that `data.budget` calls for into the data's arrays, and into this module's own loaders."""
+        unread, is_noisy = self.corpus.unread, data.budget.mu is not None
+        assert unread is not None and data.task is not None
+        reading = self._noisy_reading(unread, data.budget, takes) if is_noisy and unread.source else unread.reading
+        vars(self)["corpus"] = corpus = read_again(self.corpus, reading, self)
+        if held.corpus is not corpus:
+            held.corpus = corpus
+            for name, split in corpus.splits().items():
+                held.arrays[name].inputs, held.arrays[name].features = split.inputs, None
+        data.task = replace(data.task, input_shape=tuple(corpus.train.inputs.shape[1:]))
+        data.preprocessing = self._preprocessing()
+        if is_noisy and data.held_out is not None and data.budget.is_pending:
+            samples = self._summed_examples(replace(unread, reading=reading))
+            data.validation = samples if data.validation is data.held_out else data.validation
+            data.held_out = samples
+
+    def _summed_examples(self, unread: Corpus) -> ArraySamples:
+        """The held-out examples that noisy class weights, a projection and a threshold are fitted on."""
+        split, whole = self.corpus.validation or self.corpus.test, unread.validation or unread.test
+        assert split is not None and whole is not None
+        if len(split) < len(whole):
+            # Who is among the first so many depends on everybody else, so a statistic of those alone has no bound.
+            split = decoded(unread.with_splits({"train": whole}), self).train
+        if split.inputs.ndim < 4:
+            return self._samples(split)
+        # A copy of a training image is that person again, whose budget the training spends.
+        is_copy = torch.isin(split.content_keys(), self.corpus.train.content_keys())
+        return self._samples(split).subset(torch.where(~is_copy)[0])
+
+    def _noisy_reading(self, unread: Corpus, budget: HeldOutBudget, takes: Callable[[Sequence[int]], bool]) -> Reading:
+        source, exact = unread.source, unread.reading
+        assert source is not None and exact is not None
+        columns = getattr(source, "names", ())
+        splits = [split for name, split in unread.splits().items() if name != "train"]
+        held_out = Split.joined(splits or [unread.train[:0]])
+        if isinstance(exact, ImageReading) and source.needs_statistics(self):
+            held_out = held_out[~torch.isin(source.keys(held_out.inputs), source.keys(unread.train.inputs))]
+        people = source.keys(held_out.inputs) if held_out.patients is None else held_out.patients
+
+        def estimate(sums: NoisySums) -> dict[str, Any]:
+            reading = source.fit_with_noise(held_out.inputs, self, sums)
+            if reading.shape == exact.shape or takes(reading.shape):
+                return reading.as_dict()
+            if self._gave_its_shape and exact.shape != (len(columns),):
+                budget.uncovered.append("model's input shape")
+            return reading.with_shape(exact.shape).as_dict()
+
+        settings = columns, self.ranges, self.categorical, self.image_size, self.channels, self.pixel_range
+        name = f"{key_of(ascii(settings).encode()):x}"
+        return exact.from_dict(budget.fit("preprocessing", people, estimate, name=name))
+
     def _preprocessing(self) -> dict[str, Any]:
         corpus, inputs = self.corpus, self.corpus.train.inputs
         reading = corpus.reading
@@ -138,6 +211,14 @@ class FederatedDataModule(DataOptions, LightningDataModule):
         assert split is not None
         rows = _Rows(self._samples(split), self.corpus.decided_by_training)
         return DataLoader(rows, self.batch_size, shuffle, collate_fn=rows.collate)
+
+
+@dataclass(eq=False)
+class _Held:
+    """The arrays behind some federated data, by split, and the corpus whose inputs they now hold."""
+
+    arrays: Mapping[str, Arrays]
+    corpus: Corpus
 
 
 @dataclass(eq=False)

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
@@ -17,6 +17,7 @@ from fl_lightning.datamodules.images.storage import (
     stored,
 )
 from fl_lightning.datamodules.options import DataOptions
+from fl_lightning.privacy.held_out import NoisySums
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,16 @@ class Reading(Protocol):
     @property
     def decided_by_training(self) -> str | None: ...
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one input."""
+
+    def with_shape(self, shape: Sequence[int]) -> "Reading":
+        """For a model that takes no other."""
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Reading": ...
+
     def as_dict(self) -> dict[str, Any]: ...
 
 
@@ -96,6 +107,12 @@ class Source(Protocol):
 
     def fit(self, held_out: Split, train: Split, options: DataOptions) -> Reading:
         """The reading that the settings and the held-out examples call for."""
+
+    def needs_statistics(self, options: DataOptions) -> bool:
+        """Whether the settings leave anything for the held-out examples to decide."""
+
+    def fit_with_noise(self, rows: Tensor, options: DataOptions, sums: NoisySums) -> Reading:
+        """As `fit`, with no way from the examples at these rows to the reading but through `sums`."""
 
     def read(self, rows: Tensor, reading: Any, cache: str) -> Tensor: ...
 
@@ -118,6 +135,12 @@ class Corpus:
     """The patients then keep the splits apart, but are no unit of privacy."""
     decided_by_training: str | None = None
     """What the training examples decided, and the remedy."""
+    label_column: str = "label"
+    """The key under which `data.ranges` declares the classes."""
+    unread: "Corpus | None" = None
+    """Once it is read: the same splits as rows of their source, with the held-out ones not cut to `test_samples`."""
+    limited_rows: Mapping[str, Tensor] | None = None
+    """Once it is read: each split's rows of that source."""
     miscounted: str | None = None
     """Why one person may count as several."""
 

@@ -10,6 +10,13 @@ from fl_lightning.settings import Settings, setting
 COLUMN_ROLES = ("label", "image", "patient", "site", "split")
 
 
+def spellings_of(declared: bool | float | str) -> tuple[str, ...]:
+    """How a file may write a value of `ranges`. YAML reads yes and no as switches."""
+    if isinstance(declared, bool):
+        return ("yes", "true", "on") if declared else ("no", "false", "off")
+    return (f"{declared:.12g}" if isinstance(declared, float) else declared,)
+
+
 @dataclass(kw_only=True, eq=False)
 class DataOptions(Settings):
     root: str = setting("data", "The folder of the data sets; for npz the file, for folder the tree, for table either")

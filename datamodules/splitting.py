@@ -9,14 +9,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fl_lightning.datamodules.corpus import Corpus, Split
-from fl_lightning.datamodules.options import DataOptions
+from fl_lightning.datamodules.corpus import Corpus, Reading, Split
+from fl_lightning.datamodules.options import DataOptions, spellings_of
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.data.federated import lots_of
+from fl_lightning.engine.data.identity import folded
 from fl_lightning.errors import UserError
 
 TEST_FRACTION = 0.2
 VALIDATION_FRACTION = 0.1
+FEWEST_OF_A_CLASS = 3
 DECIDED_BY_ALL = "with data.decide_from=all they decide the split and the scale; set data.decide_from=held_out"
 
 
@@ -25,6 +27,7 @@ def prepare(corpus: Corpus, options: DataOptions) -> Corpus:
 
     Without `options.hold_out`, no split is cut from the training set, and there may be no test set.
     """
+    corpus = _with_declared_classes(corpus, options)
     if corpus.private and options.decide_from == "all":
         corpus = replace(read(fitted(corpus, options), options), decided_by_training=DECIDED_BY_ALL)
     if options.hold_out and corpus.test is None and corpus.validation is None:
@@ -39,13 +42,29 @@ def prepare(corpus: Corpus, options: DataOptions) -> Corpus:
         corpus = replace(corpus, validation=None, test=corpus.validation)
     if options.hold_out:
         _check_enough(corpus, options)
-        corpus = replace(corpus, decided_by_training=corpus.decided_by_training or _lone_class(corpus))
+        corpus = replace(corpus, decided_by_training=corpus.decided_by_training or _rare_class(corpus, options))
 
     limits = {"train": options.train_samples, "validation": options.test_samples, "test": options.test_samples}
     used = {name: _limited(split, limits[name], corpus.shuffled) for name, split in corpus.splits().items() if split}
-    corpus = read(corpus.with_splits(used), options)
-    resized = {name: split.resized(options.image_size, options.cache) for name, split in corpus.splits().items()}
-    return corpus.with_splits(resized)
+    rows = {name: split.inputs for name, split in used.items()}
+    return decoded(replace(corpus.with_splits(used), unread=corpus, limited_rows=rows), options)
+
+
+def decoded(corpus: Corpus, options: DataOptions) -> Corpus:
+    """A fitted corpus, read and at its final size."""
+    splits = read(corpus, options).splits()
+    resized = {name: split.resized(options.image_size, options.cache) for name, split in splits.items()}
+    return replace(corpus.with_splits(resized), source=None)
+
+
+def read_again(corpus: Corpus, reading: Reading | None, options: DataOptions) -> Corpus:
+    """The examples of a prepared corpus by another reading. It is the same corpus if that reads them alike."""
+    unread, rows = corpus.unread, corpus.limited_rows
+    if reading is None or corpus.reading is None or reading.as_dict() == corpus.reading.as_dict():
+        return corpus
+    assert unread is not None and rows is not None
+    splits = {name: replace(split, inputs=rows[name]) for name, split in corpus.splits().items()}
+    return decoded(replace(corpus.with_splits(splits), source=unread.source, reading=reading), options)
 
 
 def fitted(corpus: Corpus, options: DataOptions) -> Corpus:
@@ -118,18 +137,32 @@ def _check_enough(corpus: Corpus, options: DataOptions) -> None:
     )
 
 
-def _lone_class(corpus: Corpus) -> str | None:
-    """The model has an output for each class, which would give away a class that only one person has."""
-    train = corpus.train
-    if not corpus.private or train.labels.ndim != 1:
+def _with_declared_classes(corpus: Corpus, options: DataOptions) -> Corpus:
+    """The classes that `data.ranges` lists, in its order and spelling, whether or not the examples have them all."""
+    if (listed := options.ranges.get(corpus.label_column)) is None or corpus.train.labels.ndim != 1:
+        return corpus
+    spellings = [spellings_of(value) for value in listed]
+    ids = [
+        next((n for n, known in enumerate(spellings) if folded(name) in map(folded, known)), -1)
+        for name in corpus.class_names
+    ]
+    if -1 in ids:
+        raise UserError(f"data.ranges.{corpus.label_column} lacks the class '{corpus.class_names[ids.index(-1)]}'")
+    splits = {name: replace(split, labels=torch.tensor(ids)[split.labels]) for name, split in corpus.splits().items()}
+    return replace(corpus.with_splits(splits), class_names=tuple(known[0] for known in spellings))
+
+
+def _rare_class(corpus: Corpus, options: DataOptions) -> str | None:
+    """The model has a named output for each class. That is the task's definition, unless it singles people out."""
+    if not corpus.private or corpus.train.labels.ndim != 1 or corpus.label_column in options.ranges:
         return None
-    units = torch.arange(len(train)) if train.patients is None else train.patients
-    holders = torch.stack([train.labels, units]).unique(dim=1)[0].bincount()
-    held_out = torch.cat([split.labels for name, split in corpus.splits().items() if name != "train"])
-    for label in torch.where(holders == 1)[0]:
-        if label not in held_out:
-            return (
-                f"class '{corpus.class_names[label]}' has one record or patient and no held-out example, so the model's"
-                " outputs would show it; remove that class or merge it with another"
-            )
+    everyone = Split.joined([replace(split, inputs=split.labels) for split in corpus.splits().values()])
+    people = torch.arange(len(everyone)) if everyone.patients is None else everyone.patients
+    holders = torch.stack([everyone.labels, people]).unique(dim=1)[0].bincount()
+    for label in torch.where((holders > 0) & (holders < (FEWEST_OF_A_CLASS if options.version > 1 else 2)))[0]:
+        return (
+            f"class '{corpus.class_names[label]}' has fewer than {FEWEST_OF_A_CLASS} records or patients, whom the"
+            " model's outputs would show; merge it with another, or list the classes in"
+            f" data.ranges.{corpus.label_column}"
+        )
     return None

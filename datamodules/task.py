@@ -4,11 +4,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from fl_lightning.datamodules.options import DataOptions
-from fl_lightning.engine.data.federated import Task
+from fl_lightning.engine.data.federated import Task, balanced_weights
 from fl_lightning.engine.data.identity import folded
 from fl_lightning.errors import UserError, unknown
 
@@ -88,8 +87,7 @@ def _class_weights(task: Task, options: DataOptions, held_out_labels: Tensor | N
         return tuple(given.get(label, 1.0) for label in range(task.classes))
     if held_out_labels is None:
         raise UserError("data.class_weights=balanced counts held-out labels, and there are none; give the weights")
-    counts = torch.bincount(held_out_labels.cpu(), minlength=task.classes).clamp(min=1).double()
-    return tuple((counts.mean() / counts).tolist())
+    return balanced_weights(held_out_labels.cpu().bincount(minlength=task.classes))
 
 
 def _class_id(names: Sequence[str], given: str, key: str) -> int:

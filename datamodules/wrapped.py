@@ -48,6 +48,9 @@ class WrappedDataModule(DataOptions):
             client_tests={c: data.clients[c].subset(held) for c, (_, held) in enumerate(parts) if len(held)},
             test=data.test.head(self.test_samples) if data.test and self.test_samples else data.test,
             private=self.public != "all",
+            held_out=data.validation or data.whole_test or data.test,
+            held_out_is_public=self.public != "none",
+            balances_classes=self.class_weights == "balanced",
             whole_test=None if self.test_samples else data.whole_test,
         )
 

@@ -15,10 +15,12 @@ from fl_lightning.datamodules.corpus import Split, key_of
 from fl_lightning.datamodules.images.pixels import BYTE_RANGE, MAX_PIXELS, Pixels, Range, extent, to_bytes, usual_range
 from fl_lightning.datamodules.images.reading import ImageReading, fit_ranges, report_faults
 from fl_lightning.datamodules.images.storage import CHUNK_VALUES, file_identity, stored
+from fl_lightning.datamodules.images.votes import voted_reading
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.errors import UserError
 from fl_lightning.files import unpacking_limit
+from fl_lightning.privacy.held_out import NoisySums
 
 SAMPLE = 1000
 """How many held-out images are looked at to find the scale."""
@@ -52,6 +54,15 @@ class ImageArrays:
             return replace(reading, ranges={"array": self._range_of_all()})
         ranges, decided = fit_ranges(self._images(_sample(held_out.inputs)), self._images(_sample(train.inputs)))
         return replace(reading, ranges=ranges, decided_by_training=decided)
+
+    def needs_statistics(self, options: DataOptions) -> bool:
+        return options.pixel_range is None and any(array.dtype != np.uint8 for array in self.arrays)
+
+    def fit_with_noise(self, rows: Tensor, options: DataOptions, sums: NoisySums) -> ImageReading:
+        _, height, width, channels = self.arrays[0].shape
+        images = self._images(rows) if self.needs_statistics(options) else None
+        reading = voted_reading(images, (height, width), options.channels or channels, options.pixel_range, sums)
+        return replace(reading, from_arrays=True)
 
     def read(self, rows: Tensor, reading: ImageReading, cache: str) -> Tensor:
         shape = (reading.channels, reading.height, reading.width)

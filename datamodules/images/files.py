@@ -17,9 +17,11 @@ from fl_lightning.datamodules.images.dicom import is_dicom, patient_id
 from fl_lightning.datamodules.images.pixels import Pixels
 from fl_lightning.datamodules.images.reading import FEW_IMAGES, ImageReading, fit_ranges, fit_shape, report_faults
 from fl_lightning.datamodules.images.storage import file_identity, stored
+from fl_lightning.datamodules.images.votes import voted_reading
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.errors import UserError
+from fl_lightning.privacy.held_out import NoisySums
 
 SAMPLE = 2 * FEW_IMAGES
 """How many held-out files of each site and suffix are looked at to settle the reading."""
@@ -57,6 +59,13 @@ class ImageFiles:
             ranges, decided = fit_ranges(self._decoded(rows), self._decoded(self._sample(train, FEW_IMAGES)))
             scaled = ImageReading(channels=1, height=1, width=1, ranges=ranges, decided_by_training=decided)
         return fit_shape(scaled, self._decoded(rows), options)
+
+    def needs_statistics(self, options: DataOptions) -> bool:
+        return None in (options.pixel_range, options.image_size, options.channels)
+
+    def fit_with_noise(self, rows: Tensor, options: DataOptions, sums: NoisySums) -> ImageReading:
+        size = (options.image_size, options.image_size) if options.image_size else None
+        return voted_reading(self._decoded(rows.tolist()), size, options.channels, options.pixel_range, sums)
 
     def read(self, rows: Tensor, reading: ImageReading, cache: str) -> Tensor:
         def chunks() -> Iterator[np.ndarray]:

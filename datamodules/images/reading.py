@@ -76,6 +76,13 @@ class ImageReading:
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         return cls(**{name: value for name, value in stored.items() if name != "kind"})
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.channels, self.height, self.width
+
+    def with_shape(self, shape: Sequence[int]) -> Self:
+        return replace(self, channels=shape[0], height=shape[1], width=shape[2])
+
     def as_dict(self) -> dict[str, Any]:
         return {"kind": "images"} | {
             name: value for name, value in asdict(self).items() if name != "decided_by_training"
@@ -158,10 +165,15 @@ def fit_shape(scaled: ImageReading, held_out: Iterable[Pixels], options: DataOpt
     if options.image_size:
         height = width = options.image_size
     else:
-        common = sizes.most_common(1)[0][0]
-        height, width = (max(round(side * min(1, DEFAULT_SIDE / max(common))), 1) for side in common)
+        height, width = capped_size(sizes.most_common(1)[0][0])
     has_colour = any(coloured) if options.decide_from == "all" else np.mean(coloured) > COLOURED_SHARE
     return replace(scaled, height=height, width=width, channels=options.channels or (3 if has_colour else 1))
+
+
+def capped_size(size: Sequence[int]) -> tuple[int, int]:
+    """A height and a width, scaled down to at most `DEFAULT_SIDE`."""
+    height, width = (max(round(side * min(1, DEFAULT_SIDE / max(size))), 1) for side in size)
+    return height, width
 
 
 def report_faults(faults: Counter[str], images: int) -> None:

@@ -16,7 +16,7 @@ from fl_lightning.datamodules.tables import cells
 from fl_lightning.datamodules.tables.features import FeatureRows
 from fl_lightning.datamodules.tables.layout import USUAL_NAMES, TableFile, feature_names, roles_of, table_files
 from fl_lightning.datamodules.tables.paths import FileFinder
-from fl_lightning.datamodules.tables.sheet import Row, Sheet, read_sheet
+from fl_lightning.datamodules.tables.sheet import Row, Sheet, column_key, read_sheet
 from fl_lightning.engine.data.identity import canonical_id, folded
 from fl_lightning.errors import UserError
 
@@ -46,14 +46,18 @@ def table_catalogue(root: Path, options: DataOptions) -> Corpus:
         paths = [path for sheet, own in zip(sheets, roles, strict=True) for path in listed_files(sheet, own)]
         records, source = _image_records(records, paths, options)
     else:
-        for name in options.categorical:
+        for name in (*options.categorical, *options.ranges):
             sheets[0].column(name)
         source = FeatureRows.of(sheets, feature_names(sheets, roles, options.ignore), options.decimal)
     if options.patient_ids != "none" and any("patient" in own for own in roles):
         _check_patients(records)
     _check_sites(records)
     _report_lone_names(records)
-    return corpus_of(records, source, options, _classes(records, root, options.fewest_classes))
+    label = sheets[0].header[roles[0]["label"]]
+    label = next((name for name in options.ranges if column_key(name) == column_key(label)), label)
+    return replace(
+        corpus_of(records, source, options, _classes(records, root, options.fewest_classes)), label_column=label
+    )
 
 
 def files_behind(root: Path, columns: Mapping[str, str | None], encoding: str | None) -> list[Path]:

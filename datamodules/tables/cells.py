@@ -53,7 +53,7 @@ def decimal_mark(cells: Iterable[str], separator: str | None) -> str | None:
 
     No one cell can turn one mark into the other: a file that has ambiguous numbers is read one way, or refused.
     """
-    cells = {with_unit(cell)[0] for cell in cells if not isinstance(cell, WorkbookNumber)}
+    cells = {with_unit(text)[0] for text in {cell for cell in cells if not isinstance(cell, WorkbookNumber)}}
     shown = {mark for cell in cells if len(marks := readings(cell)) == 1 for mark in marks}
     written = {match[1] for cell in cells if (match := AMBIGUOUS.fullmatch(cell))}
     if separator == "," and written != {","}:

@@ -1,90 +1,37 @@
-"""A table's own columns as features: numbers, categories and missing values."""
+"""A table's own columns as features, and what declared ranges and held-out rows say about each."""
 
 import logging
+import math
+import re
 import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, Self
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, replace
+from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fl_lightning.datamodules.corpus import Split, key_of
-from fl_lightning.datamodules.options import DataOptions
+from fl_lightning.datamodules.options import DataOptions, spellings_of
 from fl_lightning.datamodules.tables import cells
+from fl_lightning.datamodules.tables.encoding import Feature, FeatureReading, Value
 from fl_lightning.datamodules.tables.sheet import Sheet, column_key
 from fl_lightning.engine.data.identity import folded
 from fl_lightning.errors import UserError
+from fl_lightning.privacy.estimates import scales
+from fl_lightning.privacy.held_out import NoisySums
 
 log = logging.getLogger(__name__)
 
-FARTHEST = 6.0
-"""Numbers are clipped at so many standard deviations."""
 MOST_CATEGORIES = 100
-
-
-@dataclass(frozen=True)
-class Value:
-    """A cell that is not missing."""
-
-    category: str
-    number: float | None
-    unit: str = ""
-
-    @property
-    def key(self) -> str:
-        return self.category if self.number is None else f"{self.number:.12g}"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Feature:
-    """How one column is encoded.
-
-    Args:
-        name: The column's.
-        categories: One input for each, and none lit for any other. None for a number, which is standardized.
-        mean: A number's centre, which also stands in where it is missing.
-        spread: Its standard deviation.
-        unit: What may be typed beside a number.
-        marks_missing: Whether one more input says that the value is missing.
-    """
-
-    name: str
-    categories: Sequence[str] | None = None
-    mean: float = 0.0
-    spread: float = 1.0
-    unit: str = ""
-    marks_missing: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.name} ({len(self.categories)} categories)" if self.categories else self.name
-
-    def encode(self, value: Value | None) -> list[float]:
-        mark = [float(value is None)] * self.marks_missing
-        if self.categories is not None:
-            return [float(value is not None and value.category == known) for known in self.categories] + mark
-        if value is None or value.category == "none":
-            return [0.0, *[1.0] * self.marks_missing]
-        if value.number is None or value.unit not in ("", self.unit):
-            raise ValueError(
-                f"'{value.category}' in column '{self.name}' is no number{self.unit and f' of {self.unit}'}; mend it,"
-                " or list the column in data.categorical or data.ignore"
-            )
-        return [max(-FARTHEST, min((value.number - self.mean) / self.spread, FARTHEST)), *mark]
-
-
-@dataclass(frozen=True)
-class FeatureReading:
-    features: Sequence[Feature]
-    decided_by_training: str | None = None
-
-    @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
-        return cls([Feature(**feature) for feature in stored["features"]])
-
-    def as_dict(self) -> dict[str, Any]:
-        return {"kind": "features", "features": [asdict(feature) for feature in self.features]}
+FEW_CATEGORIES, FEWEST_ROWS_EACH = 10, 5
+"""A column with more than a few values, each in fewer held-out rows or patients than this, names people or days."""
+PERSONAL = re.compile(r"(patient|subject|first|last|full|given|family|sur|fore|vor|nach)?name|e?mail|address|phone")
+"""The keys of columns that are never stored as categories unless the user lists them."""
+SPREADS_IN_A_RANGE = 5
+HASHED_INPUTS_A_COLUMN, MOST_HASHED_INPUTS = 32, 256
 
 
 @dataclass(frozen=True)
@@ -93,61 +40,120 @@ class FeatureRows:
 
     Args:
         names: The feature columns.
-        rows: Each row's values, in that order. None is a missing one.
+        codes: (rows, columns), each cell's place in `values`.
+        values: Each distinct cell. None is a missing one.
         origins: Each row's table and number.
     """
 
     names: Sequence[str]
-    rows: Sequence[Sequence[Value | None]]
+    codes: np.ndarray
+    values: Sequence[Value | None]
     origins: Sequence[str]
 
     @classmethod
     def of(cls, sheets: Sequence[Sheet], names: Sequence[str], decimal: str | None) -> Self:
-        rows, origins = [], []
+        codes = np.empty((sum(len(sheet.rows) for sheet in sheets), len(names)), dtype=np.int32)
+        values: list[Value | None] = []
+        origins: list[str] = []
         for sheet in sheets:
             columns = [sheet.column(name) for name in names]
             texts = (row.cells[column] for row in sheet.rows for column in columns)
             mark = decimal or cells.decimal_mark(texts, sheet.separator)
-            known: dict[tuple[type, str], Value | None] = {}
+            known: dict[tuple[type, str], int] = {}
             for row in sheet.rows:
-                origins.append(sheet.origin(row))
                 own = [(type(row.cells[column]), row.cells[column]) for column in columns]
                 try:
-                    known |= {cell: _value(cell[1], mark) for cell in own if cell not in known}
+                    for cell in (cell for cell in own if cell not in known):
+                        known[cell] = len(values)
+                        values.append(_value(cell[1], mark))
                 except ValueError as error:
-                    raise UserError(f"{origins[-1]}: {error}") from error
-                rows.append([known[cell] for cell in own])
-        return cls(names, rows, origins)
+                    raise UserError(f"{sheet.origin(row)}: {error}") from error
+                codes[len(origins)] = [known[cell] for cell in own]
+                origins.append(sheet.origin(row))
+        return cls(names, codes, values, origins)
 
     def keys(self, rows: Tensor) -> Tensor:
-        texts = ([value and value.key for value in self.rows[row]] for row in rows.tolist())
+        keys = [value and value.key for value in self.values]
+        texts = ([keys[code] for code in self.codes[row].tolist()] for row in rows.tolist())
         return torch.tensor([key_of(ascii(text).encode()) for text in texts], dtype=torch.long)
 
     def fit(self, held_out: Split, train: Split, options: DataOptions) -> FeatureReading:
-        categorical = {column_key(name) for name in options.categorical}
-        columns = zip(*(self.rows[row] for row in held_out.inputs.tolist()), strict=True)
+        declared, categorical = self._declared(options), set(map(column_key, options.categorical))
         people = (held_out.inputs if held_out.patients is None else held_out.patients).tolist()
-        fitted = {
-            name: _fit(name, values, people, categorical=column_key(name) in categorical)
-            for name, values in zip(self.names, columns, strict=True)
-        }
+        fitted = {}
+        for name, codes in zip(self.names, self.codes[held_out.inputs.numpy()].T, strict=True):
+            values = [self.values[code] for code in codes.tolist()]
+            is_listed = column_key(name) in categorical
+            fitted[name] = declared.get(name) or _fit(name, values, people, options, categorical=is_listed)
         features = [feature for feature in fitted.values() if feature is not None]
         if unused := [name for name, feature in fitted.items() if feature is None]:
-            log.warning("Left out, as the held-out rows have no values there or too few repeat: %s.", ", ".join(unused))
+            log.warning("Left out, as the held-out rows have no values there or too few repeat: %s.", _listed(unused))
         if not features:
             raise UserError(f"{options.root} has no usable features; if it lists images, set data.columns.image")
-        log.info("The features are: %s.", ", ".join(map(str, features[:50])))
+        log.info("The features are: %s.", _listed(features))
         return FeatureReading(features)
 
+    def needs_statistics(self, options: DataOptions) -> bool:
+        declared, categorical = self._declared(options), set(map(column_key, options.categorical))
+        return any(name not in declared and not _is_personal(name, categorical) for name in self.names)
+
+    def fit_with_noise(self, rows: Tensor, options: DataOptions, sums: NoisySums) -> FeatureReading:
+        """No cell's text is stored. A column is read as numbers and as hashed text until the sums rule one out."""
+        features, categorical = self._declared(options), set(map(column_key, options.categorical))
+        names = [name for name in self.names if name in features or not _is_personal(name, categorical)]
+        undeclared = [name for name in names if name not in features]
+        features |= {name: Feature(name=name, categories=[], hashed=True) for name in undeclared}
+        may_be_numbers = {name for name in undeclared if column_key(name) not in categorical}
+        if columns := [column for column, name in enumerate(self.names) if name in may_be_numbers]:
+            numbers = np.array([_as_number(value) for value in self.values])
+            found = scales(torch.from_numpy(numbers[self.codes[np.ix_(rows.numpy(), columns)]]), sums)
+            for place in torch.where(~found.surely_text)[0].tolist():
+                name = self.names[columns[place]]
+                number = Feature(name=name, mean=float(found.centres[place]), spread=float(found.spreads[place]))
+                is_hashed = not found.surely_numbers[place]
+                features[name] = replace(number, unit=None, marks_missing=True, hashed=is_hashed, rough=True)
+        if undeclared:
+            log.info(
+                "Under the guarantee, numbers are scaled by noisy statistics and text is hashed, in: %s. Declared in"
+                " data.ranges, as in {age: [0, 110], sex: [F, M]}, a column costs no budget, is scaled without noise"
+                " and keeps its categories' names. That gains the most accuracy where few rows are held out.",
+                _listed(undeclared),
+            )
+        hashed_inputs = HASHED_INPUTS_A_COLUMN * sum(feature.hashed for feature in features.values())
+        return FeatureReading([features[name] for name in names], min(hashed_inputs, MOST_HASHED_INPUTS))
+
     def read(self, rows: Tensor, reading: FeatureReading, cache: str) -> Tensor:
-        columns = [(self.names.index(feature.name), feature) for feature in reading.features]
-        encoded = []
-        for row in rows.tolist():
-            try:
-                encoded.append([x for column, feature in columns for x in feature.encode(self.rows[row][column])])
-            except ValueError as error:
-                raise UserError(f"{self.origins[row]}: {error}") from error
-        return torch.tensor(encoded, dtype=torch.float32)
+        columns, codes = {name: column for column, name in enumerate(self.names)}, self.codes[rows.numpy()]
+        inputs, start = np.zeros((len(rows), *reading.shape), dtype=np.float32), 0
+        for feature in reading.features:
+            distinct, firsts, places = np.unique(
+                codes[:, columns[feature.name]], return_index=True, return_inverse=True
+            )
+            encoded = np.zeros((len(distinct), feature.width), dtype=np.float32)
+            for place in firsts.argsort():
+                try:
+                    encoded[place] = feature.encode(self.values[distinct[place]])
+                except ValueError as error:
+                    raise UserError(f"{self.origins[rows[firsts[place]]]}: {error}") from error
+            if start + feature.width <= inputs.shape[1]:
+                inputs[:, start : start + feature.width] = encoded[places]
+            else:
+                np.add.at(inputs.T, np.arange(start, start + feature.width) % inputs.shape[1], encoded[places].T)
+            start += feature.width
+            if feature.hashed and reading.hashed_inputs and len(rows):
+                hashes = np.stack([feature.hash_of(self.values[code], reading.hashed_inputs) for code in distinct])
+                inputs[:, -reading.hashed_inputs :] += hashes[places] if hashes.any() else 0
+        return torch.from_numpy(inputs)
+
+    def _declared(self, options: DataOptions) -> dict[str, Feature]:
+        ranges = {column_key(name): values for name, values in options.ranges.items()}
+        categorical = set(map(column_key, options.categorical))
+        keys = {name: column_key(name) for name in self.names} if ranges else {}
+        return {name: _declared(name, ranges[key], key in categorical) for name, key in keys.items() if key in ranges}
+
+
+def _is_personal(name: str, categorical: Set[str]) -> bool:
+    return column_key(name) not in categorical and bool(PERSONAL.fullmatch(column_key(name)))
 
 
 def _value(cell: str, mark: str | None) -> Value | None:
@@ -159,8 +165,33 @@ def _value(cell: str, mark: str | None) -> Value | None:
     return Value(f"{number:.12g} {folded(unit)}".strip(), number, folded(unit))
 
 
-def _fit(name: str, values: Sequence[Value | None], people: Sequence[int], *, categorical: bool) -> Feature | None:
-    """`people` holds each value's patient or, where those are not known, its row."""
+def _as_number(value: Value | None) -> float:
+    if value is None or value.category == "none":
+        return math.nan
+    return math.inf if value.number is None else value.number
+
+
+def _listed(items: Sequence[object]) -> str:
+    return ", ".join(map(str, items[:50])) + (f" and {len(items) - 50} more" if len(items) > 50 else "")
+
+
+def _declared(name: str, listed: Sequence[bool | float | str], categorical: bool) -> Feature:
+    """Two numbers are a range, unless the column is `categorical`."""
+    values = [value for one in listed if (value := _value(spellings_of(one)[0], ".")) is not None]
+    low, high = (values[0].number, values[1].number) if len(values) == 2 else (None, None)
+    if categorical or low is None or high is None:
+        return Feature(name=name, categories=list(dict.fromkeys(value.category for value in values)))
+    if low >= high:
+        raise UserError(f"data.ranges: '{name}' must be [low, high] with low below high, got [{low:g}, {high:g}]")
+    # The values of a yes-or-no column lie at its two ends.
+    spread = (high - low) / (2 if high - low == 1 else SPREADS_IN_A_RANGE)
+    return Feature(name=name, mean=(low + high) / 2, spread=spread, unit=values[1].unit or None, marks_missing=True)
+
+
+def _fit(
+    name: str, values: Sequence[Value | None], people: Sequence[int], options: DataOptions, *, categorical: bool
+) -> Feature | None:
+    """Exactly. `people` holds each value's patient or, where those are not known, its row."""
     present = [value for value in values if value is not None]
     unit = statistics.mode([value.unit for value in present if value.unit] or [""])
     unit = unit if sum(value.unit == unit for value in present) > len(present) / 2 else ""
@@ -173,6 +204,9 @@ def _fit(name: str, values: Sequence[Value | None], people: Sequence[int], *, ca
     counts = Counter(category for category, _ in held)
     common = sorted((category for category in counts if counts[category] > 1), key=lambda key: (-counts[key], key))
     categories = sorted(common[:MOST_CATEGORIES])
-    if not categories or (not categorical and len(counts) > max(len(held) / 2, 10)):
+    fewest_each = FEWEST_ROWS_EACH if options.version > 1 else 2
+    is_personal = len(counts) > max(len(held) / fewest_each, FEW_CATEGORIES)
+    is_personal |= options.version > 1 and bool(PERSONAL.fullmatch(column_key(name)))
+    if not categories or (is_personal and not categorical):
         return None
     return Feature(name=name, categories=categories, marks_missing=len(present) < len(values))

@@ -14,10 +14,12 @@ from fl_lightning.engine.api.reporting import Outcome, Reporter
 from fl_lightning.engine.api.streams import Streams, isolated_globals
 from fl_lightning.engine.budgets import Origin, take_up_budgets
 from fl_lightning.engine.checkpoint import load_checkpoint, was_seeded
+from fl_lightning.engine.data.covering import cover_held_out, planned_mu, stored_budget
 from fl_lightning.engine.data.loaders import as_federated
 from fl_lightning.engine.lightning_classes import MODULES
 from fl_lightning.engine.loop import Loop
 from fl_lightning.engine.options import FederationOptions, LocalWork
+from fl_lightning.engine.round.composition import Composition
 from fl_lightning.errors import UserError
 
 
@@ -67,13 +69,18 @@ class Federation(FederationOptions, LocalWork):
         stored = None if resume is None else load_checkpoint(Path(resume))
         origin = Origin.of(self.callbacks, stored)
         secure = not (stored and was_seeded(stored)) if self.secure_noise is None else self.secure_noise
+        streams = Streams(origin.seed(self.seed), secure=secure)
+        data = as_federated(module if data is None else data, self.clients, self.seed)
+        if not data.is_covered:
+            mu = planned_mu(data, Composition(self.callbacks).callbacks, self, self)
+            cover_held_out(data, mu, streams, stored=stored_budget(stored, self.callbacks), module=module)
         loop = Loop(
             module,
-            as_federated(module if data is None else data, self.clients, self.seed),
+            data,
             options=self,
             work=self,
             callbacks=self.callbacks,
-            streams=Streams(origin.seed(self.seed), secure=secure),
+            streams=streams,
             fabric=fabric,
             origin=origin,
         )

@@ -69,7 +69,7 @@ class Loop:
         copies = Copies(data.clients)
         if origin.skips_copies and self.callbacks.needs(Capability.DISTINCT_RECORDS):
             batchings = without_rare_copies(batchings, copies)
-        records = sum(batching.records for batching in batchings)
+        units = {"client": len(batchings), "record": sum(batching.records for batching in batchings)}
         data.attacked = any(callback.contract.attack for callback in self.callbacks)
         prepare_module(module, data, fabric, batchings[0])
         warn_of_restarting_schedules(module, batchings[0], options.rounds)
@@ -84,7 +84,7 @@ class Loop:
             batchings=batchings,
             initial=self.model.read(),
             streams=replace(streams, secret=self.processes.from_first(streams.secret)),
-            ledger=Ledger(seeded=not streams.secure, units={"client": len(batchings), "record": records}),
+            ledger=Ledger(seeded=not streams.secure, units=units, held_out=data.budget),
             _model=self.model,
             _evaluator=self.evaluator,
             _removers=self.callbacks.removers_table(),
@@ -168,7 +168,8 @@ class Loop:
         if not self._evaluates(server.round):
             return timing
         server.streams.seed_globals("evaluation", device=self.model.device)
-        return timing | held_out_metrics(self.evaluator, weights, self.data, self.processes)
+        is_last = server.round == self.options.rounds
+        return timing | held_out_metrics(self.evaluator, weights, self.data, self.processes, last=is_last)
 
     def ground_truth(self, server: Server) -> GroundTruth | None:
         if self.processes.rank > 0:

@@ -7,14 +7,17 @@ from typing import Protocol
 
 import torch
 import torch.nn.functional as F
+from scipy.special import expit
 from torch import Tensor
 
 from fl_lightning.engine.api.reporting import Metrics
 from fl_lightning.engine.clinical import are_uneven, diagnostic_metrics, mean_auc, threshold_for
+from fl_lightning.engine.data.covering import people_of
 from fl_lightning.engine.data.federated import FederatedData, Task
 from fl_lightning.engine.data.samples import ArraySamples, DatasetSamples, Samples
 from fl_lightning.engine.processes import Processes
 from fl_lightning.errors import UserError
+from fl_lightning.privacy.estimates import quantile
 
 
 class Scorer(Protocol):
@@ -99,10 +102,15 @@ def _multilabel_metrics(logits: Tensor, truth: Tensor, loss: float, *, medical: 
     return found | {"balanced_accuracy": float(((recalls[0] + recalls[1]) / 2).nanmean()), "auc": auc}
 
 
-def held_out_metrics(evaluator: Scorer, weights: Tensor, data: FederatedData, processes: Processes) -> Metrics:
-    """The global model on the test set and, in the first process, on each client's own."""
+def held_out_metrics(
+    evaluator: Scorer, weights: Tensor, data: FederatedData, processes: Processes, *, last: bool = True
+) -> Metrics:
+    """The global model on the test set and, in the first process, on each client's own.
+
+    Under a guarantee only the `last` round pays for a threshold. The others are scored at one that is never stated.
+    """
     test, client_tests = data.reported_tests()
-    threshold = _threshold(evaluator, weights, data, processes)
+    threshold = _threshold(evaluator, weights, data, processes, last=last)
 
     def scores(prefix: str, samples: Samples, among: Processes | None = None) -> Metrics:
         predictions = evaluator.predict(weights, samples, among)
@@ -116,7 +124,7 @@ def held_out_metrics(evaluator: Scorer, weights: Tensor, data: FederatedData, pr
         return {f"{prefix}/{name}": value for name, value in own.items()}
 
     found = scores("global", test, processes) if test is not None else {}
-    found |= {} if threshold is None else {"global/threshold": threshold}
+    found |= {} if threshold is None or not (last or data.budget.mu is None) else {"global/threshold": threshold}
     if processes.rank > 0:
         return found
     if data.site_names:
@@ -134,17 +142,24 @@ def held_out_metrics(evaluator: Scorer, weights: Tensor, data: FederatedData, pr
     return found
 
 
-def _threshold(evaluator: Scorer, weights: Tensor, data: FederatedData, processes: Processes) -> float | None:
+def _threshold(
+    evaluator: Scorer, weights: Tensor, data: FederatedData, processes: Processes, *, last: bool
+) -> float | None:
     task = data.task
-    if task is None or task.sensitivity is None:
+    if task is None or task.sensitivity is None or data.budget.mu == 0:
         return None
-    predictions = None if data.validation is None else evaluator.predict(weights, data.validation, processes)
-    if predictions is None or predictions[0].shape[1] > 2:
+    is_noisy = last and data.budget.mu is not None
+    validation = data.validation
+    predictions = None if validation is None else evaluator.predict(weights, validation, processes)
+    if validation is None or predictions is None or predictions[0].shape[1] > 2:
         raise UserError("data.sensitivity needs validation data, and a model whose forward gives one logit or two")
     scores, ill = class_probabilities(predictions[0])[:, task.positive], predictions[1].flatten() == task.positive
     if not ill.any():
         raise UserError("data.sensitivity needs validation examples of the positive class, and there are none")
-    return threshold_for(task.sensitivity, scores.numpy(), ill.numpy())
+    if not is_noisy:
+        return threshold_for(task.sensitivity, scores.numpy(), ill.numpy())
+    estimate = partial(quantile, scores[ill].logit(eps=1e-15), 1 - task.sensitivity)
+    return float(expit(data.budget.fit("threshold", people_of(validation)[ill], estimate, name=None)))
 
 
 def _accuracies_in_one_pass(

@@ -7,10 +7,12 @@ from torch import Tensor, nn
 
 from fl_lightning.engine.data.batches import inputs_of
 from fl_lightning.engine.data.copies import storage_ids
+from fl_lightning.engine.data.covering import people_of
 from fl_lightning.engine.data.federated import MIN_PUBLIC, FederatedData
 from fl_lightning.errors import UserError
 from fl_lightning.models.backbones import Backbone
 from fl_lightning.models.feature_cache import IMAGES_PER_PASS
+from fl_lightning.privacy.held_out import NoisySums
 
 WHITENING = 0.25
 """Each direction is divided by its variance to this power: halfway to equal spreads, which would blow up the least."""
@@ -19,7 +21,7 @@ WHITENING = 0.25
 class Projection(nn.Module):
     """Subtracts the mean feature, projects on the leading principal directions, and scales to unit length.
 
-    Fit it on public data only: what it learns gets no noise. Its weights are frozen, so they stay out of the messages.
+    `fit` is for public data only: it adds no noise. Its weights are frozen, so they stay out of the messages.
 
     Args:
         features: The length of a feature vector.
@@ -53,6 +55,24 @@ class Projection(nn.Module):
             self.axes.copy_((axes[:kept] * signs).T / (spreads[:kept] / spreads[0]) ** (2 * WHITENING))
         return self
 
+    @torch.no_grad()
+    def fit_with_noise(self, features: Tensor, sums: NoisySums) -> "Projection":
+        """As `fit`, from noisy sums over features of at most unit length."""
+        features, width = features.cpu().double(), features.shape[1]
+        people, share = sums.people(0.05), 0.95 if self.axes is None else 0.55
+        mean, noise = sums.total(features, share) / people, width * (sums.deviation(share) / people) ** 2
+        # James and Stein's shrinkage: a mean that is mostly noise moves nothing.
+        centre = mean * (1 - noise / mean.square().sum()).clamp(min=0)
+        self.centre.copy_(centre)
+        if self.axes is not None:
+            scatter = sums.scatter(F.normalize(features - centre, dim=1), 0.4)
+            # Without a budget there is no scatter, and any fixed directions will do.
+            fixed = torch.randn(width, width, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+            variances, axes = torch.linalg.eigh(scatter if scatter.any() else fixed + fixed.T)
+            leading = variances.flip(0)[: self.out_features] / variances[-1]
+            self.axes.copy_(axes.flip(1)[:, : self.out_features] / leading.clamp(min=1e-3) ** WHITENING)
+        return self
+
     def forward(self, features: Tensor) -> Tensor:
         with torch.autocast(features.device.type, enabled=False):
             centred = features.to(self.centre) - self.centre
@@ -73,23 +93,35 @@ class ProjectedBackbone(Backbone):
 
 @torch.no_grad()
 def project_features(backbone: ProjectedBackbone, data: FederatedData) -> None:
-    """Fits the projection on the public split, and applies it to the features that the data has cached."""
-    if data.public is None:
+    """Fits the projection on held-out examples, and applies it to the features that the data has cached."""
+    is_noisy = data.budget.mu is not None
+    held_out = data.held_out if is_noisy and data.held_out is not None else data.public
+    if not held_out:
         raise UserError(
             f"model.project is fitted on a public split of at least {MIN_PUBLIC} examples, and the validation and test"
             " data are too small to give one: add held-out data"
         )
-    public_ids = storage_ids(data.public)
+    public_ids = storage_ids(held_out)
     if any(np.isin(storage_ids(client), public_ids).any() for client in data.clients):
         raise UserError(
-            "model.project is fitted without noise on held-out examples, but some of those are training examples too;"
+            "model.project is fitted on held-out examples, but some of those are training examples too;"
             " keep the validation and test sets apart from the training set"
         )
-    device = backbone.projection.centre.device
-    public = inputs_of(data.public.whole()).to(backbone.mean)
-    if public.ndim == 4:
-        public = torch.cat([backbone.body(images) for images in public.split(IMAGES_PER_PASS)])
-    backbone.projection.fit(public)
+    projection, device = backbone.projection, backbone.projection.centre.device
+    parts = (inputs_of(batch).to(backbone.mean) for batch in held_out.batches(IMAGES_PER_PASS))
+    features = torch.cat([backbone.body(part) if part.ndim == 4 else part for part in parts])
+
+    def estimate(sums: NoisySums) -> dict[str, list]:
+        return {
+            name: values.tolist() for name, values in projection.fit_with_noise(features, sums).state_dict().items()
+        }
+
+    if is_noisy:
+        name = f"{backbone.body.fingerprint()} {projection.out_features}"  # type: ignore[operator]
+        fitted = data.budget.fit("projection", people_of(held_out), estimate, name=name)
+        projection.load_state_dict({name: torch.tensor(values) for name, values in fitted.items()})
+    else:
+        projection.fit(features)
     for arrays in data.arrays():
         if arrays.features is not None:
             arrays.features = torch.cat(

@@ -39,10 +39,12 @@ class Recording:
     Args:
         updates: In the order of their rounds and clients.
         gaps: What it lacks, or seems to. An attack that finds nothing in the rest then shows nothing.
+        folder: Where it is. None for a pair of saved models.
     """
 
     updates: Sequence[Update]
     gaps: Sequence[str] = ()
+    folder: Path | None = None
 
     @classmethod
     def open(cls, folder: str | PathLike[str]) -> Self:
@@ -61,7 +63,7 @@ class Recording:
             entries = {file: entry for file, entry in entries.items() if file.parent != torn}
         updates = [_update(folder, file, entry) for file, entry in entries.items()]
         updates.sort(key=lambda update: (update.entry.round, natural_order(update.entry.client)))
-        return cls(updates, [gap.text for gap in gaps[:MOST_GAPS]])
+        return cls(updates, [gap.text for gap in gaps[:MOST_GAPS]], folder)
 
     @classmethod
     def of_pair(cls, before: str | PathLike[str], after: str | PathLike[str]) -> Self:

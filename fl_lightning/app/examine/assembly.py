@@ -13,6 +13,7 @@ from fl_lightning.app.run import assembly
 from fl_lightning.app.run.input_shape import check_input_shape
 from fl_lightning.engine.data.batch_parts import parts_of_data
 from fl_lightning.engine.data.batches import BatchParts
+from fl_lightning.engine.data.covering import recorded_budget
 from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.engine.data.sampling import Batching
 from fl_lightning.engine.devices import precise_device
@@ -48,7 +49,7 @@ def assemble(recording: Recording, config: Config, written: Mapping[str, Any]) -
         if not (recording.is_ours or config.data.class_path or restore_class_ids(data, state)):
             doubt = "the data has fewer classes than the model, and does not say which"
             log.warning("%s; name each class by its number in the model.", doubt)
-        module = recorded_module(config, data, state, source, fabric.device)
+        module = recorded_module(config, data, state, source, fabric.device, recorded_budget(recording.folder))
         check_input_shape(config, module, data)
     prepare_module(module, data, fabric, Batching.of(1, config.client, poisson=False))
     parts = parts_of_data(BatchParts(config.client.batch_inputs, config.client.batch_labels), module, data.clients[0])

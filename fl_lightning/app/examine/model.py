@@ -1,9 +1,9 @@
 """Builds the config's model with a recording's weights, with or without data to take its shape from."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule
@@ -13,6 +13,7 @@ from fl_lightning.app.config.schema import Config
 from fl_lightning.app.examine.weights import load_into
 from fl_lightning.app.run import assembly
 from fl_lightning.app.run.input_shape import takes
+from fl_lightning.engine.data.covering import BEGAN_EXACT
 from fl_lightning.engine.data.federated import FederatedData, Task
 from fl_lightning.engine.data.samples import ArraySamples
 from fl_lightning.errors import UserError
@@ -23,9 +24,15 @@ USUAL_SIZES = (28, 32, 64, 128, 224, 8)
 
 
 def recorded_module(
-    config: Config, data: FederatedData, state: State, source: str, device: torch.device
+    config: Config,
+    data: FederatedData,
+    state: State,
+    source: str,
+    device: torch.device,
+    budget: Mapping[str, Any] = BEGAN_EXACT,
 ) -> LightningModule:
-    module = assembly.build_module(config, data, device)
+    """`budget` holds the noisy statistics that the data was read by, if there were any."""
+    module = assembly.build_module(config, data, device, budget)
     module.configure_model()
     load_into(module, state, source)
     if config.model.class_path is not None and isinstance(module, Classifier):

@@ -17,7 +17,8 @@ from fl_lightning.datamodules.images.reading import ImageReading
 from fl_lightning.datamodules.npz import SPLITS, feature_rows, find_array, load_arrays
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.datamodules.tables.catalogue import listed_files
-from fl_lightning.datamodules.tables.features import FeatureReading, FeatureRows
+from fl_lightning.datamodules.tables.encoding import FeatureReading
+from fl_lightning.datamodules.tables.features import FeatureRows
 from fl_lightning.datamodules.tables.layout import USUAL_NAMES, columns_of_file_names, table_files, tables_in
 from fl_lightning.datamodules.tables.sheet import TABLE_SUFFIXES, read_sheet
 from fl_lightning.errors import UserError

@@ -53,7 +53,8 @@ def spaces_of(
         given: dict[str, Any] = {"delta": min(delta or 1.0, delta_for(protected))}
         given |= {"unit": unit} if unit == "patient" else {}
         choices = {}
-        if request.public_validation and shape.features and config.model.project is None and data.public is not None:
+        is_public = config.data.public != "none" or not data.private
+        if is_public and shape.features and config.model.project is None and data.public is not None:
             choices["model.project"] = tuple(
                 count for count in DIRECTIONS if count < min(shape.features, len(data.public))
             )

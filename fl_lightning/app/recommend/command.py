@@ -28,6 +28,9 @@ def recommend(
     config = Config.from_dict(merged(layers))
     given = {name: flags[name] for name in values_of(Request()) if flags.get(name) is not None}
     request = Request(**saved["request"] | given)
+    if request.public_validation and config.data.public == "none":
+        layers.append({"data": {"public": "held_out"}})
+        config = Config.from_dict(merged(layers))
     requirements = parse_requirements(request.require, config)
 
     asked = {"config": config.as_dict() | {"output_dir": None}, "request": values_of(request)}

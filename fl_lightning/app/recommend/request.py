@@ -15,7 +15,7 @@ class Request(Settings):
     against: Literal["server", "curious-server", "model"] = setting("server", "Whom the guarantee must hold against")
     unit: Literal["record", "patient", "client"] | None = setting(None, "What it protects; null: patients, if known")
     keep_model: bool = setting(False, "Try no model but the config's")
-    public_validation: bool = setting(False, "A projection may be fitted on the held-out examples")
+    public_validation: bool = setting(False, "The held-out examples are public: data.public=held_out")
     trials: int = setting(48, "The most trials of the search", at_least=1)
     minutes: float | None = setting(None, "Start no further trials after so long", above=0)
     seeds: int = setting(3, "Fresh seeds that confirm the winner", at_least=1)

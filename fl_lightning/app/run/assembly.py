@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Mapping
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, cast
@@ -21,6 +23,7 @@ from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.datamodules.wrapped import WrappedDataModule, infer_task
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.data.batches import BatchParts
+from fl_lightning.engine.data.covering import cover_held_out, planned_mu
 from fl_lightning.engine.data.federated import Federable, FederatedData
 from fl_lightning.engine.data.samples import ArraySamples
 from fl_lightning.engine.lightning_classes import DATA_MODULES, MODULES
@@ -105,12 +108,21 @@ def build_data(config: Config, *, hold_out: bool = True) -> FederatedData:
     return data
 
 
-def build_module(config: Config, data: FederatedData, device: torch.device) -> LightningModule:
+def build_module(
+    config: Config, data: FederatedData, device: torch.device, stored: Mapping[str, Any] | None = None
+) -> LightningModule:
+    """Under a guarantee, `data` is first read again by noisy statistics. `stored` has those of the run so far."""
     section = config.model
     recipe = {name: getattr(config.client, name) for name in ("optimizer", "lr", "momentum", "weight_decay")}
-    if section.class_path is not None:
-        return _own_module(config, data, recipe)
+    own = _own_module(config, data, recipe) if section.class_path is not None else None
     with _batch_parts(config).applied():
+        defences = replace(config, record=None).build_callbacks()
+        mu = planned_mu(data, defences, config.federation, config.client)
+        streams = Streams(config.seed, secure=config.secure_noise)
+        cover_held_out(data, mu, streams, stored=stored, module=own, projects=section.project is not None)
+        data.is_covered = True
+        if own is not None:
+            return own
         task = data.task = data.task or infer_task(data)
     if section.name == ModelSection.name and config.data.name == "table" and len(task.input_shape) == 1:
         log.info("The table holds features and no images, so the model is linear; model.name=mlp is the other choice.")
@@ -152,7 +164,7 @@ def _attach_features(backbone: Backbone, data: FederatedData, cache: Path) -> No
         _attach_features(cast(Backbone, backbone.body), data, cache)
         project_features(backbone, data)
         return
-    sets = [samples for samples in data.sets() if isinstance(samples, ArraySamples)]
+    sets = [samples for samples in (*data.sets(), data.held_out) if isinstance(samples, ArraySamples)]
     for arrays in data.arrays():
         rows = torch.cat([samples.indices for samples in sets if samples.arrays is arrays]).unique()
         try:

@@ -82,6 +82,8 @@ def run(config: Config, folder: RunFolder | None, *, name: str = "run", resuming
     from fl_lightning.app.run import assembly
     from fl_lightning.app.run.fingerprint import check_same_data, fingerprint_of
     from fl_lightning.app.run.input_shape import check_input_shape
+    from fl_lightning.engine.checkpoint import load_checkpoint
+    from fl_lightning.engine.data.covering import record_budget, stored_budget
     from fl_lightning.engine.federation import Federation
     from fl_lightning.engine.options import LocalWork
     from fl_lightning.engine.round.composition import Composition
@@ -101,7 +103,11 @@ def run(config: Config, folder: RunFolder | None, *, name: str = "run", resuming
         fingerprint = fingerprint_of(data)
         if folder and resuming:
             check_same_data(folder, fingerprint, config.data.class_path or config.data.root)
-        module = assembly.build_module(config, data, fabric.device)
+        checkpoint = folder.checkpoint if folder and resuming and folder.checkpoint.exists() else None
+        # The processes must agree on the noisy statistics, so they start before those are drawn.
+        fabric.launch()
+        so_far = stored_budget(load_checkpoint(checkpoint)) if checkpoint else None
+        module = assembly.build_module(config, data, fabric.device, so_far)
         check_input_shape(config, module, data)
         federation = Federation(
             **values_of(config.federation),
@@ -111,9 +117,10 @@ def run(config: Config, folder: RunFolder | None, *, name: str = "run", resuming
             secure_noise=config.secure_noise,
             fabric=fabric,
         )
-        loop = federation.prepare(
-            module, data, resume=folder.checkpoint if folder and resuming and folder.checkpoint.exists() else None
-        )
+        loop = federation.prepare(module, data, resume=checkpoint)
+        for statement in loop.setup.ledger.statements() if data.miscounted else ():
+            if statement.unit == "patient":
+                loop.setup.ledger.void(statement.callback, str(data.miscounted))
         config.federation = replace(config.federation, engine=cast(Any, loop.engine))
         if not fabric.is_global_zero:
             loop.run((), None)
@@ -124,6 +131,8 @@ def run(config: Config, folder: RunFolder | None, *, name: str = "run", resuming
             stack.enter_context(locked(folder.path))
             folder.check_unused()
         write_file(folder.fingerprint, f"{fingerprint}\n".encode())
+        if config.record is not None:
+            record_budget(data.budget, Path(config.record).expanduser())
         reporters = [
             FolderReporter(folder, config, module, data, lambda samples: loop.evaluator.predict(loop.weights, samples)),
             WandbReporter(folder, config, private_data=data.private),

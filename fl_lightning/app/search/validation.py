@@ -10,6 +10,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from fl_lightning.app.config.schema import Config
 from fl_lightning.app.run import assembly
+from fl_lightning.engine.data.copies import Copies
 from fl_lightning.engine.data.federated import FederatedData, lots_of, take_public
 from fl_lightning.engine.data.samples import ArraySamples, DatasetSamples, Samples, underlying
 from fl_lightning.errors import UserError
@@ -47,7 +48,7 @@ def validation_data(config: Config, source: Source) -> FederatedData:
     data = _evaluated_on_validation(config) if source is Source.SPLIT else assembly.build_data(config)
     clients, by_site = data.clients, data.client_tests | data.whole_client_tests
     if source is Source.CUT or (by_site and (config.data.client_test_fraction or source is Source.LOADER)):
-        clients, by_site = _cut(data.clients)
+        clients, by_site = _cut(data.clients, by_content=data.private and config.data.version > 1)
     if source is Source.CUT:
         validation, public = _joined(list(by_site.values())), data.public
     else:
@@ -82,11 +83,13 @@ def _overlap(first: Samples | None, second: Samples | None) -> bool:
     return all(map(torch.equal, *leaves))
 
 
-def _cut(clients: Sequence[Samples]) -> tuple[list[Samples], dict[int, Samples]]:
+def _cut(clients: Sequence[Samples], *, by_content: bool) -> tuple[list[Samples], dict[int, Samples]]:
     """Each patient, or else each example, draws its own lot. A client is never left without training examples."""
     kept, cut = list(clients), {}
+    copies = Copies(clients)
     for client, samples in enumerate(clients):
-        keys = samples.indices if samples.patients is None else samples.patients
+        if (keys := samples.patients) is None:
+            keys = torch.from_numpy(copies.record_ids[client]) if by_content else samples.indices
         held = lots_of(keys.cpu(), "search") < CUT_FRACTION
         if held.any() and not held.all():
             kept[client], cut[client] = samples.subset(torch.where(~held)[0]), samples.subset(torch.where(held)[0])

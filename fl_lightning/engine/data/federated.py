@@ -1,7 +1,7 @@
 """The data that a federation runs on: each client's examples, and the held-out sets."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.data.samples import Arrays, ArraySamples, Samples
 from fl_lightning.errors import UserError
+from fl_lightning.privacy.held_out import HeldOutBudget
 
 MIN_PUBLIC = 100
 """The fewest examples that make a public split."""
@@ -73,6 +74,21 @@ class FederatedData:
     """How the files became inputs, in plain values that are stored with the model."""
     decided_by_training: str | None = None
     """What the training examples decided about reading the data, and the remedy. No guarantee covers that."""
+    miscounted: str | None = None
+    """Why one patient may count as several."""
+    held_out: Samples | None = None
+    """The examples that class weights and a projection are fitted on: all of the validation set, or of the test set."""
+    held_out_is_public: bool = False
+    fits_preprocessing: bool = False
+    """Whether held-out examples have a say in the preprocessing."""
+    balances_classes: bool = False
+    """Whether they give the class weights."""
+    budget: HeldOutBudget = field(default_factory=HeldOutBudget)
+    """Pays for what is fitted on them under a guarantee."""
+    refit: "Callable[[FederatedData, Callable[[Sequence[int]], bool]], None] | None" = None
+    """Reads the examples again as `budget` calls for. It is told whether the model takes inputs of a shape."""
+    is_covered: bool = False
+    """Whether `budget` was opened for the model that was built on this data, so that a fit is to go on with it."""
 
     def reported_tests(self) -> tuple[Samples | None, dict[int, Samples]]:
         """What the global model is scored on: the whole test sets, so that figures compare with published ones.
@@ -124,6 +140,12 @@ def take_public(validation: Samples | None, test: Samples | None) -> tuple[Sampl
     return test.subset(order[:size]), test.subset(order[size:].sort().values)
 
 
+def balanced_weights(counts: Tensor) -> tuple[float, ...]:
+    """Each class's weight in the loss, from the classes' sizes."""
+    counts = counts.clamp(min=1).double()
+    return tuple((counts.mean() / counts).tolist())
+
+
 def check_enough(samples: int, clients: int, unit: str = "samples") -> None:
     if clients > samples:
         raise UserError(f"more clients ({clients}) than training {unit} ({samples}); lower federation.clients")
@@ -158,7 +180,7 @@ def iid_shares(train: Samples, clients: int, seed: int) -> Sequence[Tensor]:
 def check_patients_apart(data: FederatedData) -> None:
     """Refuses held-out examples of a patient who is trained on: they would flatter the model and hide membership."""
     trained = [patients for client in data.clients if (patients := client.people) is not None]
-    for held_out in (data.test, data.public):
+    for held_out in (data.test, data.public, data.validation):
         if not trained or held_out is None or (patients := held_out.people) is None:
             continue
         if (shared := torch.isin(patients, torch.cat(trained))).any():

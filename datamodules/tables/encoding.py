@@ -1,0 +1,118 @@
+"""How a table's cells become a model's inputs. Each row is encoded on its own."""
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from fl_lightning.datamodules.options import spellings_of
+
+FARTHEST = 6.0
+"""Numbers are clipped at so many spreads."""
+SWITCHES = {spelling: spellings_of(value)[0] for value in (True, False) for spelling in spellings_of(value)}
+
+
+@dataclass(frozen=True)
+class Value:
+    """A cell that is not missing."""
+
+    category: str
+    number: float | None
+    unit: str = ""
+
+    @property
+    def key(self) -> str:
+        return self.category if self.number is None else f"{self.number:.12g}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Feature:
+    """How one column is encoded.
+
+    Args:
+        name: The column's.
+        categories: One input for each, and none lit for any other. None for a number, which is standardized.
+        mean: A number's centre, which also stands in where it is missing.
+        spread: Its standard deviation.
+        unit: What may be typed beside a number. None: anything.
+        marks_missing: Whether one more input says that the value is missing.
+        hashed: Whether what is no number goes into the reading's hashed inputs, which need no list of categories.
+        rough: Whether the centre and the spread may be far off. Large numbers are then damped by asinh before the clip.
+    """
+
+    name: str
+    categories: Sequence[str] | None = None
+    mean: float = 0.0
+    spread: float = 1.0
+    unit: str | None = ""
+    marks_missing: bool = False
+    hashed: bool = False
+    rough: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name} ({len(self.categories)} categories)" if self.categories else self.name
+
+    @property
+    def width(self) -> int:
+        return (1 if self.categories is None else len(self.categories)) + self.marks_missing
+
+    def encode(self, value: Value | None) -> list[float]:
+        mark = [float(value is None)] * self.marks_missing
+        if self.categories is not None:
+            given = value and (value.category if value.category in self.categories else SWITCHES.get(value.category))
+            return [float(given == known) for known in self.categories] + mark
+        if value is None or value.category == "none":
+            return [0.0, *[1.0] * self.marks_missing]
+        if value.number is None and self.hashed:
+            return [0.0, *mark]
+        if value.number is None or (self.unit is not None and value.unit not in ("", self.unit)):
+            raise ValueError(
+                f"'{value.category}' in column '{self.name}' is no number{f' of {self.unit}' if self.unit else ''};"
+                " mend it, or list the column in data.categorical or data.ignore"
+            )
+        standardized = (value.number - self.mean) / self.spread
+        return [max(-FARTHEST, min(math.asinh(standardized) if self.rough else standardized, FARTHEST)), *mark]
+
+    def hash_of(self, value: Value | None, width: int) -> np.ndarray:
+        """A direction that looks random and depends on the text alone, or zeros for what is not hashed."""
+        if value is None or (self.categories is None and value.number is not None):
+            return np.zeros(width, dtype=np.float32)
+        digest = hashlib.shake_128(f"{self.name}\n{value.category}".encode(errors="replace")).digest(width)
+        direction = np.frombuffer(digest, dtype=np.uint8).astype(np.float32) - 127.5
+        return direction / np.linalg.norm(direction)
+
+
+@dataclass(frozen=True)
+class FeatureReading:
+    """The features' inputs, followed by `hashed_inputs` that all hashed columns share.
+
+    Where a model has room for no more than `width` inputs, those beyond are added to the first ones.
+    """
+
+    features: Sequence[Feature]
+    hashed_inputs: int = 0
+    width: int | None = None
+    decided_by_training: str | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.width or sum(feature.width for feature in self.features) + self.hashed_inputs,)
+
+    def with_shape(self, shape: Sequence[int]) -> Self:
+        """The marks of missing values go first, and the hashed inputs take whatever room is left."""
+        bare = [replace(feature, marks_missing=False) for feature in self.features]
+        features = self.features if self.shape[0] <= shape[0] else bare
+        room = max(shape[0] - sum(feature.width for feature in features), 0)
+        return replace(self, features=features, hashed_inputs=room, width=shape[0])
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        features = [Feature(**feature) for feature in stored["features"]]
+        return cls(features, stored.get("hashed_inputs", 0), stored.get("width"))
+
+    def as_dict(self) -> dict[str, Any]:
+        features = [asdict(feature) for feature in self.features]
+        return {"kind": "features", "features": features, "hashed_inputs": self.hashed_inputs, "width": self.width}

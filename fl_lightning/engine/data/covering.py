@@ -1,0 +1,187 @@
+"""Brings what a run fits on its held-out examples under its guarantee, before training starts."""
+
+import copy
+import json
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from fl_lightning.engine.api.contract import Capability
+from fl_lightning.engine.api.streams import Streams, isolated_globals
+from fl_lightning.engine.data.batches import labels_of
+from fl_lightning.engine.data.copies import Copies
+from fl_lightning.engine.data.federated import FederatedData, balanced_weights
+from fl_lightning.engine.data.samples import Samples
+from fl_lightning.engine.data.sampling import Batching
+from fl_lightning.engine.options import FederationOptions, LocalWork
+from fl_lightning.files import read_json, write_file
+from fl_lightning.privacy.accounting import calibrate, epsilon_of
+from fl_lightning.privacy.events import Gaussian
+from fl_lightning.privacy.held_out import HeldOutBudget, NoisySums
+
+log = logging.getLogger(__name__)
+
+USUAL_EPSILON, LARGEST_EPSILON = 1.0, 100.0
+"""For a defence whose settings do not tell what it will spend, and for one that spends without measure."""
+MARGIN = 0.98
+"""Keeps the held-out people's epsilon below that of a run that meets its target."""
+BEGAN_EXACT = {"began_exact": True}
+"""Stands for the budget of a run from before there was one."""
+RECORDED = "held_out.json"
+
+
+def planned_mu(
+    data: FederatedData, callbacks: Sequence[Any], options: FederationOptions, work: LocalWork
+) -> float | None:
+    """The held-out people's budget: a little less than the strictest defence will spend. None: there is none."""
+    if not data.private or data.held_out_is_public:
+        return None
+    defences = [callback for callback in callbacks if Capability.NO_BUFFERS in callback.contract.needs]
+    budgets = [_mu_beside(defence, data, options, work) for defence in defences]
+    return min((mu for mu in budgets if mu is not None), default=None)
+
+
+def cover_held_out(
+    data: FederatedData,
+    mu: float | None,
+    streams: Streams,
+    *,
+    stored: Mapping[str, Any] | None = None,
+    module: nn.Module | None = None,
+    projects: bool = False,
+) -> None:
+    """Gives `data` its `budget`, and the preprocessing and class weights that the budget calls for.
+
+    Args:
+        data: It is changed in place.
+        mu: From `planned_mu`.
+        streams: The run's.
+        stored: The state of the budget, where the run goes on from an earlier one.
+        module: One that is built already, and may take inputs of only one shape.
+        projects: Whether a projection will be fitted too.
+    """
+    stored, task = stored or {}, data.task
+    wanted = {
+        "preprocessing": data.fits_preprocessing,
+        "class weights": data.balances_classes,
+        "projection": projects,
+        "threshold": task is not None and task.sensitivity is not None,
+    }
+    purposes = [purpose for purpose, is_wanted in wanted.items() if is_wanted]
+    # A run goes on with the statistics that it began with, be they noisy or exact.
+    if stored.get("fitted"):
+        mu = stored["mu"] if mu is None else mu
+    elif stored.get("began_exact") or stored.get("uncovered"):
+        mu = None
+    is_exposed = mu is None and data.private and not data.held_out_is_public
+    data.budget = HeldOutBudget(mu, purposes, partial(_noised, streams), purposes if is_exposed else ())
+    data.budget.take_up(stored)
+    if data.refit is not None:
+        data.refit(data, partial(_takes, module))
+    if data.balances_classes:
+        _balance_classes(data, module)
+    if mu == 0 and purposes:
+        log.warning(
+            "This guarantee leaves no budget for the held-out examples, so they have no say in the %s. Declare what is"
+            " public: data.ranges, data.image_size, data.channels and data.pixel_range, or data.public=held_out.",
+            " or the ".join(purposes),
+        )
+
+
+def stored_budget(checkpoint: Mapping[str, Any] | None, callbacks: Sequence[Any] = ()) -> Mapping[str, Any] | None:
+    """The state of the held-out budget in a checkpoint, or else in a defence that has been fitted with before."""
+    if checkpoint is None:
+        return next((held for callback in callbacks if (held := callback.budget_state().get("held_out"))), None)
+    return next((account.get("held_out", BEGAN_EXACT) for account in checkpoint["ledger"].values()), None)
+
+
+def record_budget(budget: HeldOutBudget, folder: Path) -> None:
+    """Keeps noisy statistics with a new recording, so that its data can be read again as it was trained on."""
+    if budget.mu is not None and not any(folder.glob("round_*")):
+        folder.mkdir(parents=True, exist_ok=True)
+        write_file(folder / RECORDED, json.dumps(budget.state_dict()).encode())
+
+
+def recorded_budget(folder: Path | None) -> Mapping[str, Any]:
+    """The state of the held-out budget that `train` left in a recording, by which its clients' data was read."""
+    return read_json(folder / RECORDED) if folder and (folder / RECORDED).is_file() else BEGAN_EXACT
+
+
+def people_of(samples: Samples) -> Tensor:
+    """A number for the person behind each example: the patient where known, and else the record."""
+    return torch.from_numpy(Copies([samples]).record_ids[0]) if samples.people is None else samples.people
+
+
+def _mu_beside(defence: Any, data: FederatedData, options: FederationOptions, work: LocalWork) -> float | None:
+    unit, delta = getattr(defence, "unit", "client"), getattr(defence, "delta", 0)
+    if getattr(defence, "noise_multiplier", None) == 0 or getattr(defence, "mode", None) == "paper":
+        return None
+    held_out = [samples for samples in (data.held_out, data.validation) if samples is not None]
+    # A site's held-out examples are a part of that client, whose budget the training spends.
+    is_spent = unit == "client" and data.site_names
+    if not delta or is_spent or (unit == "patient" and any(samples.patients is None for samples in held_out)):
+        return 0.0
+    epsilon = getattr(defence, "target_epsilon", None) or _expected_epsilon(defence, data, options, work)
+    may_swap = unit == "client" or getattr(defence, "clipping", None) == "batch"
+    noise = calibrate(MARGIN * min(max(epsilon, 0.001), LARGEST_EPSILON), delta, [(1.0, 1)])
+    return 1 / noise / (2 if may_swap else 1)
+
+
+def _expected_epsilon(defence: Any, data: FederatedData, options: FederationOptions, work: LocalWork) -> float:
+    """About what a fixed noise multiplier will have cost at the end, and rather less."""
+    if not hasattr(defence, "accountant"):
+        return USUAL_EPSILON
+    chosen = min((options.clients_per_round or math.inf) / len(data.clients), 1.0)
+    rate, steps = chosen, options.rounds
+    if hasattr(defence, "unit"):
+        batching = Batching.of(max(min(map(len, data.clients)), 1), work, poisson=True)
+        rate, steps = batching.rate, max(int(batching.steps * options.rounds * chosen), 1)
+    return epsilon_of([Gaussian(defence.noise_multiplier, rate, steps)], defence.delta)
+
+
+def _noised(streams: Streams, name: str, values: Tensor, deviation: float) -> Tensor:
+    """Every process goes on with the first one's draw."""
+    noisy = [streams.private(name).add_noise(values, deviation)]
+    if dist.is_available() and dist.is_initialized():
+        dist.broadcast_object_list(noisy, src=0)
+    return noisy[0]
+
+
+def _takes(module: nn.Module | None, shape: Sequence[int]) -> bool:
+    if module is None:
+        return True
+    try:
+        with torch.no_grad(), isolated_globals():
+            return len(copy.deepcopy(module).cpu().float().eval()(torch.zeros(2, *shape))) == 2
+    except Exception:
+        return False
+
+
+def _balance_classes(data: FederatedData, module: Any) -> None:
+    task, held_out, budget = data.task, data.held_out, data.budget
+    assert task is not None and held_out is not None
+    labels = torch.cat([torch.as_tensor(labels_of(batch)).flatten() for batch in held_out.batches(256)]).long().cpu()
+
+    def estimate(sums: NoisySums) -> tuple[float, ...]:
+        counts = sums.counts(labels[:, None], task.classes, 1.0)[0]
+        return balanced_weights(counts.clamp(min=2 * sums.deviation(1.0)))
+
+    fit: Callable[..., Any] = partial(budget.fit, "class weights", name=str(task.class_names))
+    exact = balanced_weights(labels.bincount(minlength=task.classes))
+    weights = exact if budget.mu is None else tuple(fit(people_of(held_out), estimate))
+    data.task = replace(task, class_weights=weights)
+    if module is None or budget.mu is None:
+        return
+    if type(getattr(module, "class_weights", None)) in (list, tuple):
+        module.class_weights = weights
+    else:
+        # The module may have copied the exact weights into its loss, where they cannot be reached.
+        budget.uncovered.append("class weights")
