@@ -109,6 +109,9 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("run", metavar="RUN", help="a run's folder")
     predict.add_argument("input", metavar="INPUT", help="a file, a folder or a table, as raw as the run's own data")
     predict.add_argument("--output", "-o", help="the CSV file; the default is predictions.csv, or the next free name")
+    predict.add_argument(
+        "--allow-code", action="store_true", help="import the class that the model names; only if you trust its maker"
+    )
     predict.set_defaults(command=_predict)
     return parser
 
@@ -130,7 +133,7 @@ def _add_recommend_options(command: argparse.ArgumentParser) -> None:
         "--public-validation",
         action="store_true",
         default=None,
-        help="the held-out examples are public, so a projection may be fitted on them",
+        help="the held-out examples are public (data.public=held_out), so a projection is worth trying",
     )
     command.add_argument("--trials", type=_positive, help="the most trials of the search; the default is 48")
     command.add_argument("--minutes", type=_minutes, help="start no further trials of the search after so long")
@@ -242,7 +245,7 @@ def _reproduce(arguments: argparse.Namespace, overrides: list[str]) -> None:
 def _predict(arguments: argparse.Namespace, overrides: list[str]) -> None:
     from fl_lightning.app.prediction.command import predict
 
-    predict(arguments.run, [arguments.input, *overrides], arguments.output)
+    predict(arguments.run, [arguments.input, *overrides], arguments.output, allow_code=arguments.allow_code)
 
 
 def _report(arguments: argparse.Namespace, overrides: list[str]) -> None:

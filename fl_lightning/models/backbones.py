@@ -2,6 +2,8 @@
 
 import hashlib
 import inspect
+import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -126,6 +128,21 @@ def load_backbone(name: str, size: int | None = None) -> Backbone:
     except (OSError, RuntimeError, ValueError, KeyError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"cannot load model '{name}' from the hub or as a folder: {cause}") from error
+
+
+def setting_that_runs_code(name: str) -> str | None:
+    """A key in an `hf/` model's configuration that names code to fetch or to import. Weights never run any."""
+    hub, _, source = name.partition("/")
+    if hub != "hf":
+        return None
+    try:
+        from transformers import PretrainedConfig
+
+        settings = json.dumps(PretrainedConfig.get_config_dict(source)[0])
+    except (ImportError, OSError, ValueError) as error:
+        raise UserError(f"cannot read the configuration of model '{name}', with the extra hf: {error}") from error
+    found = re.search(r'"(auto_map|quantization_config|\w*_implementation\w*(?=": (?!null|"eager"|"sdpa")))"', settings)
+    return found[1] if found else None
 
 
 def _from_timm(source: str, size: int | None) -> Backbone:

@@ -16,20 +16,24 @@ log = logging.getLogger(__name__)
 HEADER = ("input", "prediction")
 
 
-def predict(run: str, inputs: Sequence[str], output: str | None) -> None:
+def predict(run: str, inputs: Sequence[str], output: str | None, *, allow_code: bool = False) -> None:
     names = (Path("predictions.csv" if number == 1 else f"predictions-{number}.csv") for number in itertools.count(1))
     target = Path(output).expanduser() if output else next(name for name in names if not name.exists())
     _check_target(target)
 
     from fl_lightning.app.prediction.model import load_model
 
-    model = load_model(run)
+    model = load_model(run, allow_code=allow_code)
     found = model.predict(inputs)
     columns = [f"probability of {name}" if name in HEADER else name for name in found.classes]
     rows = zip(found.inputs, found.predictions, found.probabilities.tolist(), strict=True)
     write_file(target, csv_bytes([*HEADER, *columns], ([name, chosen, *row] for name, chosen, row in rows)))
     for statement in model.privacy:
         log.info("Privacy of the model: %s", statement["sentence"])
+    if any(statement["seeded"] and statement["epsilon"] is not None for statement in model.privacy):
+        log.warning("This model is not for release: its noise follows a seed. Train it with secure_noise=true.")
+    if model.threshold is None and model.sensitivity is not None:
+        log.warning("The run released no threshold for its data.sensitivity, so the likelier class is predicted.")
     if model.threshold is not None:
         log.info("The positive class is predicted from a probability of %.3g, the run's threshold.", model.threshold)
     counts = ", ".join(f"{count} {name or 'none'}" for name, count in Counter(found.predictions).most_common(10))

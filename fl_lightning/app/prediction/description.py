@@ -1,53 +1,103 @@
 """`model.json`: all that is needed, beside the weights, to apply a run's model to raw files."""
 
+import hashlib
 import inspect
 import json
+import zipfile
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from fl_lightning.app.config.imports import import_class
 from fl_lightning.app.config.schema import Config
-from fl_lightning.app.run.folder import RunFolder
+from fl_lightning.app.prediction.shapes import check_description
+from fl_lightning.app.run.folder import RunFolder, strict
 from fl_lightning.engine.api.reporting import Outcome
 from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.errors import UserError
+from fl_lightning.files import read_json
 from fl_lightning.models.building import SHAPE_KEYS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL_KEYS = ("name", *SHAPE_KEYS, "class_path", "init_args")
 TABLE_KEYS = ("columns", "encoding", "decimal")
+UNTIED = (
+    "This model.json is of format 1: nothing ties the statement to these weights, and it does not cover what was"
+    " fitted on held-out examples."
+)
 
 
-def describe_model(config: Config, data: FederatedData, outcome: Outcome) -> dict[str, Any]:
-    """It holds no patient id, no file of the data's, and no figure that training examples gave."""
-    return {
+def describe_model(
+    config: Config, data: FederatedData, outcome: Outcome, folder: RunFolder, *, finished: bool
+) -> dict[str, Any]:
+    """Follows the saving of the weights. Under a guarantee, each value is a setting, public or covered by it."""
+    has_threshold = finished or data.budget.mu is None
+    description = {
         "format_version": FORMAT_VERSION,
         "model": {key: getattr(config.model, key) for key in MODEL_KEYS} | _locations(config),
         "precision": config.fabric.precision,
         "task": asdict(data.task) if data.task else None,
         "preprocessing": data.preprocessing,
         "table": {key: getattr(config.data, key) for key in TABLE_KEYS},
-        "threshold": outcome.metrics.get("global/threshold"),
+        "threshold": outcome.metrics.get("global/threshold") if has_threshold else None,
         "round": len(outcome.history),
-        "privacy": [statement.as_dict() for statement in outcome.privacy],
+        "privacy": [statement.as_released() for statement in outcome.privacy],
+        "sha256": {path.name: _sha256(path) for path in (folder.model, folder.own_weights) if path.exists()},
     }
+    return description | {"digest": digest_of(description)}
+
+
+def digest_of(description: Mapping[str, Any]) -> str:
+    """Of all its other values, the weights' checksums among them, however the JSON is laid out."""
+    values = json.dumps(strict({key: value for key, value in description.items() if key != "digest"}))
+    return hashlib.sha256(json.dumps(json.loads(values, parse_int=float), sort_keys=True).encode()).hexdigest()
 
 
 def read_description(folder: RunFolder) -> dict[str, Any]:
+    """The description, once it is known to be whole and to belong to the weights beside it."""
     if not folder.description.is_file():
         raise UserError(
             f"{folder.path} has no {folder.description.name}; if it is a run's folder, `fl-lightning train --resume` on"
             " it writes one"
         )
-    try:
-        description = json.loads(folder.description.read_bytes())
-        version = int(description["format_version"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"cannot read {folder.description}: {error}") from error
-    if version > FORMAT_VERSION:
+    description = read_json(folder.description)
+    version = description.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise UserError(f"{folder.description} has format version {version}, newer than this release's; upgrade")
+    check_description(description, folder.description)
+    try:
+        if version == 1 and description.keys().isdisjoint({"digest", "sha256"}):
+            return _upgraded(description, folder)
+        _check_digests(description, folder)
+    except (OSError, zipfile.BadZipFile) as error:
+        raise UserError(f"cannot load {folder.model}: {error}") from error
     return description
+
+
+def _check_digests(description: Mapping[str, Any], folder: RunFolder) -> None:
+    if description.get("digest") != digest_of(description):
+        raise UserError(f"{folder.description} does not match its digest: it was edited or damaged; get it again")
+    for path in (folder.model, *[folder.own_weights] * folder.own_weights.exists()):
+        if _sha256(path) != description.get("sha256", {}).get(path.name):
+            raise UserError(
+                f"{path} does not match the digest in {folder.description.name}: it is damaged, or another run's, and"
+                " the privacy statement is not about it"
+            )
+
+
+def _upgraded(description: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
+    """Format 1 has no digest, so the archive's own checksums must do, and nothing counts as proven."""
+    with zipfile.ZipFile(folder.model) as archive:
+        if archive.testzip() is not None:
+            raise zipfile.BadZipFile("a checksum does not match")
+    privacy = [one | {"proven": False, "sentence": f"{one['sentence']} {UNTIED}"} for one in description["privacy"]]
+    return description | {"privacy": privacy}
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _locations(config: Config) -> dict[str, str]:

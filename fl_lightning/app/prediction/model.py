@@ -2,7 +2,8 @@
 
 import pickle
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -25,10 +26,12 @@ from fl_lightning.engine.metrics import class_probabilities, decisions
 from fl_lightning.engine.outputs import logits_of
 from fl_lightning.errors import UserError
 from fl_lightning.models import Classifier
-from fl_lightning.models.building import SHAPE_KEYS, build_classifier
+from fl_lightning.models.backbones import setting_that_runs_code
+from fl_lightning.models.building import SHAPE_KEYS, build_classifier, check_model_name
 
 AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.bfloat16}
 """As Lightning computes on a CPU."""
+HOW_TO_ALLOW = "If you trust its maker, give predict --allow-code, or load_model allow_code=True"
 
 Files = str | PathLike | Sequence[str | PathLike]
 
@@ -57,15 +60,19 @@ class StoredModel:
         module: The network with its weights: your own class, where the run had one. It takes preprocessed batches.
         classes: The class names, in the order of the outputs.
         threshold: The positive class's probability from which it is predicted, or None for the likeliest class.
+        sensitivity: The one that the run was to choose its threshold for, or None.
         preprocessing: How raw files become inputs, or None where the run had a data module of its own.
-        privacy: The run's privacy statements, as in `summary.json`. Empty: there is no guarantee.
+        privacy: The run's privacy statements, as in `summary.json` but for what counts people. `proven` is false
+            unless the model is fit for release. Empty: there is no guarantee.
     """
 
-    def __init__(self, module: nn.Module, description: Mapping[str, Any]) -> None:
+    def __init__(self, module: nn.Module, description: Mapping[str, Any], folder: Path) -> None:
         self.module, self._description, self._task = module.eval(), description, _task_of(description)
+        self._folder = folder
         self.classes = self._task.class_names if self._task else ()
         self.threshold: float | None = description["threshold"]
         self.preprocessing: dict[str, Any] | None = description["preprocessing"]
+        self.sensitivity = self._task.sensitivity if self._task else None
         self.privacy: list[dict[str, Any]] = description["privacy"]
 
     def predict(self, files: Files) -> Predictions:
@@ -81,10 +88,11 @@ class StoredModel:
             )
         paths = [files] if isinstance(files, str | PathLike) else files
         table = self._description["table"]
-        parts = [part for path in paths for part in parts_of(Path(path).expanduser(), self.preprocessing, table)]
-        if not parts:
-            raise UserError("there is nothing to predict: the list of files is empty")
-        logits = torch.cat([self._logits(batch, self._task) for part in parts for batch in part.batches()])
+        with _no_imports_from(self._folder):
+            parts = [part for path in paths for part in parts_of(Path(path).expanduser(), self.preprocessing, table)]
+            if not parts:
+                raise UserError("there is nothing to predict: the list of files is empty")
+            logits = torch.cat([self._logits(batch, self._task) for part in parts for batch in part.batches()])
         probabilities = class_probabilities(logits, multilabel=self._task.multilabel)
         # A model of the user's own may have more outputs than the data has classes.
         classes = (*self.classes, *map(str, range(len(self.classes), probabilities.shape[1])))
@@ -121,13 +129,13 @@ class StoredModel:
         return logits.to("cpu", like.dtype)
 
 
-def load_model(run: str | PathLike) -> StoredModel:
-    """The model in a run's folder. Only `model.json` and `model.pt` are read.
-
-    Where the run had a `model.class_path`, that class is imported, which runs its code.
+def load_model(run: str | PathLike, *, allow_code: bool = False) -> StoredModel:
+    """The model in a run's folder. It needs only `model.json` and `model.pt`, and refuses them unless they match.
 
     Args:
         run: The folder, or the `model.pt` in it.
+        allow_code: Import the class that `model.json` names, where the run had a `model.class_path`. That runs its
+            code, so allow it only for a model whose maker you trust.
 
     Example:
         model = load_model("runs/hospitals")
@@ -136,16 +144,29 @@ def load_model(run: str | PathLike) -> StoredModel:
     path = Path(run).expanduser()
     folder = RunFolder(path.parent if path.is_file() else path)
     description = read_description(folder)
-    with torch.random.fork_rng(devices=[]):
-        module = _untrained(description)
+    with torch.random.fork_rng(devices=[]), nullcontext() if allow_code else _no_imports_from(folder.path):
+        module = _untrained(description, folder.path, allow_code=allow_code)
     holder = module if isinstance(module, MODULES) else Classifier(module)
     if description["precision"] == "64-true":
         holder.double()
     try:
         holder.load_state_dict(torch.load(folder.model, map_location="cpu", weights_only=True))
-    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+    except (OSError, RuntimeError, EOFError, TypeError, pickle.UnpicklingError) as error:
         raise UserError(f"cannot load {folder.model}: {' '.join(str(error).split())[:300]}") from error
-    return StoredModel(module, description)
+    return StoredModel(module, description, folder.path)
+
+
+@contextmanager
+def _no_imports_from(folder: Path) -> Iterator[None]:
+    """Python looks in the working folder first, where a file could stand in for a library that is imported late."""
+    own = folder.resolve()
+    hidden = {place: entry for place, entry in enumerate(sys.path) if Path(entry).resolve() == own}
+    sys.path[:] = [entry for place, entry in enumerate(sys.path) if place not in hidden]
+    try:
+        yield
+    finally:
+        for place, entry in hidden.items():
+            sys.path.insert(place, entry)
 
 
 def _task_of(description: Mapping[str, Any]) -> Task | None:
@@ -155,13 +176,23 @@ def _task_of(description: Mapping[str, Any]) -> Task | None:
     return Task(**fields)
 
 
-def _untrained(description: Mapping[str, Any]) -> nn.Module:
+def _untrained(description: Mapping[str, Any], folder: Path, *, allow_code: bool) -> nn.Module:
     section, task = description["model"], _task_of(description)
     source = Path(section["source"]) if "source" in section and Path(section["source"]).exists() else None
     if section["class_path"] is None:
         assert task is not None
         name = f"{section['name'].partition('/')[0]}/{source}" if source else section["name"]
-        return build_classifier(name, task, **{key: section[key] for key in SHAPE_KEYS})
+        check_model_name(name)
+        if not allow_code and (key := setting_that_runs_code(name)):
+            raise UserError(f"the configuration of '{name}' sets '{key}', which can run code. {HOW_TO_ALLOW}")
+        try:
+            return build_classifier(name, task, **{key: section[key] for key in SHAPE_KEYS})
+        except (ArithmeticError, IndexError, RuntimeError, ValueError) as error:
+            raise UserError(f"cannot build the model that {folder} describes: {error}") from error
+    if not allow_code:
+        raise UserError(f"to load this model is to run the code of '{section['class_path']}'. {HOW_TO_ALLOW}")
+    beside = folder / Path(section["class_path"].rpartition(":")[0]).name
+    source = source or (beside if beside.suffix == ".py" and beside.is_file() else None)
     module = instantiate(_own_class(section["class_path"], source), section["init_args"], "model")
     if isinstance(module, MODULES):
         module.setup("fit")

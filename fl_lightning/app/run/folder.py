@@ -13,6 +13,7 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 
 from fl_lightning.errors import UserError
+from fl_lightning.files import read_json
 
 LOCK = ".lock"
 
@@ -87,6 +88,11 @@ class RunFolder:
         return self.path / "model.pt"
 
     @property
+    def own_weights(self) -> Path:
+        """The weights under the names that the user's own class has for them."""
+        return self.path / "weights.pt"
+
+    @property
     def description(self) -> Path:
         return self.path / "model.json"
 
@@ -121,8 +127,8 @@ class RunFolder:
 
     def read_summary(self) -> dict[str, Any]:
         try:
-            return json.loads(self.summary.read_bytes())
-        except (OSError, ValueError) as error:
+            return read_json(self.summary)
+        except UserError as error:
             raise UserError(f"{self.path} has no readable {self.summary.name}; finish the run with --resume") from error
 
     def read_history(self) -> list[dict[str, Any]]:

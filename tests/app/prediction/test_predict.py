@@ -58,7 +58,8 @@ def test_the_hospital_guide(cli):
         labels = [arrays["test_labels"][int(Path(row["input"]).stem.removeprefix("test_"))] for row in predicted]
         assert_repeats(predicted, [found["classes"][label] for label in labels], found, prefix)
     model = load_model("run")
-    assert model.privacy == found["privacy"] and model.threshold == found["global/threshold"]
+    assert model.privacy[0].items() < found["privacy"][0].items()
+    assert model.threshold == found["global/threshold"]
 
 
 def test_a_table_of_features_trains_a_linear_model_and_its_text_stays_text(cli):
@@ -94,8 +95,8 @@ def test_your_own_class_loads_as_it_is_from_any_folder(cli, monkeypatch):
     monkeypatch.chdir("elsewhere")
     monkeypatch.delitem(sys.modules, "stored_own")
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if Path(entry) != Path.cwd().parent])
-    model = load_model("../run")
-    assert cli("predict", "../run", "../data.npz")[0] == 0 and type(model.module).__name__ == "Net"
+    model = load_model("../run", allow_code=True)
+    assert cli("predict", "../run", "../data.npz", "--allow-code")[0] == 0 and type(model.module).__name__ == "Net"
     assert_repeats(rows(".", "predictions.csv"), ["0", "1"] * 10, summary("../run"))
     Image.fromarray(images[40]).save("scan.png")
     torch.testing.assert_close(model("scan.png").probabilities[0], model("../data.npz").probabilities[0])
