@@ -82,7 +82,7 @@ class SecretStream(Stream):
     def normal_like(self, like: Tensor) -> Tensor:
         drawn = _empty_vector(like)
         for part in _blocks(drawn):
-            part.copy_(self._normal(part))
+            part.copy_(self._plus_normal(part.new_zeros(len(part), dtype=torch.float64), 1.0))
         return drawn.view(like.shape).to(like.device)
 
     def add_noise(self, values: Tensor, deviation: float) -> Tensor:
@@ -96,7 +96,7 @@ class SecretStream(Stream):
             return values.clone()
         step, noisy = 2.0 ** (math.floor(math.log2(deviation)) - GRID_BITS), _empty_vector(values)
         for part, exact in zip(_blocks(noisy), _blocks(values.detach().flatten().to(noisy.device)), strict=True):
-            in_steps = self._normal(part).mul_(deviation / step).add_(exact.double(), alpha=1 / step)
+            in_steps = self._plus_normal(exact.to(torch.float64, copy=True).mul_(1 / step), deviation / step)
             part.copy_(in_steps.round_().mul_(step))
         return noisy.view(values.shape).to(values.device)
 
@@ -106,25 +106,24 @@ class SecretStream(Stream):
     def permutations(self, rows: int, count: int) -> Tensor:
         return torch.from_numpy(self.words(rows * count).view(rows, count).numpy().argsort(axis=1))
 
-    def _normal(self, part: Tensor) -> Tensor:
-        """As many standard normal values as the vector has, in float64."""
-        return box_muller(self.words(len(part) + len(part) % 2).to(part.device))[: len(part)]
+    def _plus_normal(self, values: Tensor, deviation: float) -> Tensor:
+        paired = torch.nn.functional.pad(values, (0, 1)) if len(values) % 2 else values
+        return add_normal(paired, deviation, self.words(len(paired)).to(values.device))[: len(values)]
 
 
-def box_muller(words: Tensor) -> Tensor:
-    """A standard normal value for each of an even number of int64 words. The tails reach 9.4 deviations."""
-    normal = words.double().mul_(2.0**-63)
-    radius, angle = normal.view(2, len(words) // 2)
-    # On a CPU, numpy takes logarithms and roots in half of torch's time, and torch takes sines in a third of numpy's.
-    library, squared = (torch, radius) if words.is_cuda else (np, radius.numpy())
-    radius.abs_().add_(2.0**-64)
-    library.log(squared, out=squared)
-    radius.mul_(-2)
-    library.sqrt(squared, out=squared)
-    cosine = angle.mul_(math.pi).cos()
-    angle.sin_().mul_(radius)
-    radius.mul_(cosine)
-    return normal
+def add_normal(values: Tensor, deviation: float, words: Tensor) -> Tensor:
+    """Adds normal noise to an even number of float64 values in place, made from as many int64 words by Box and Muller.
+
+    The tails reach 9.4 deviations.
+    """
+    radius, angle = words.double().view(2, len(words) // 2)
+    uniform = radius.abs_().add_(0.5).mul_(2.0**-63)
+    radius = uniform.log_().mul_(-2 * deviation**2).sqrt_()
+    angle.mul_(math.pi * 2.0**-63)
+    first, second = values.view(2, len(words) // 2)
+    first.addcmul_(radius, angle.cos())
+    second.addcmul_(radius, angle.sin_())
+    return values
 
 
 def _blocks(vector: Tensor) -> tuple[Tensor, ...]:

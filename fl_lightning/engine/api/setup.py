@@ -51,6 +51,10 @@ class Setup:
     _public: Callable[[], Samples | None]
     _copies: Copies = field(default_factory=lambda: Copies(()))
 
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """Lightning pickles a used callback to spawn a process. That is set up anew, so it gets None for this."""
+        return type(None), ()
+
     @property
     def layout(self) -> Layout:
         """The names and shapes behind the global model's vector."""

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from scipy import stats
 
 from fl_lightning import Federation, callbacks as c
-from fl_lightning.engine.api.randomness import BLOCK, SecretStream, box_muller
+from fl_lightning.engine.api.randomness import BLOCK, SecretStream, add_normal
 from fl_lightning.engine.api.streams import Streams, unseeded_globals
 from helpers import Spy, classifier, digits, fit, weights
 
@@ -55,6 +55,9 @@ def test_values_of_one_pair_or_block_do_not_depend_on_each_other(noise, lag, pow
 
 
 def test_the_most_extreme_words_give_finite_values_far_in_the_tail():
+    def box_muller(words):
+        return add_normal(torch.zeros(len(words), dtype=torch.float64), 1.0, words)
+
     assert box_muller(torch.tensor([0, 0])).tolist() == pytest.approx([math.sqrt(128 * math.log(2)), 0])
     assert box_muller(torch.tensor([-(2**63), 2**63 - 1, 5, 5])).isfinite().all()
 
