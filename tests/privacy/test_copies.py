@@ -10,7 +10,7 @@ from torchvision import transforms
 
 from fl_lightning import Federation, Gaussian, callbacks as c, epsilon_of
 from fl_lightning.engine.data.copies import Copies
-from fl_lightning.engine.data.samples import ArraySamples, DatasetSamples
+from fl_lightning.engine.data.samples import ArraySamples, DatasetSamples, Samples
 from fl_lightning.errors import UserError
 from helpers import Spy
 
@@ -59,6 +59,9 @@ FORMS = {
     "text": lambda picks: [{"text": f"query {pick}", "label": pick % 2} for pick in picks],
     "with its index": lambda picks: Indexed((X[pick].clone(), Y[pick]) for pick in picks),
     "augmented files": Augmented,
+    "keys that are looked up": lambda picks: DatasetSamples(
+        range(10), torch.arange(10), lambda keys: (X[picks][keys], Y[picks][keys])
+    ),
 }
 
 
@@ -67,9 +70,14 @@ FORMS = {
 def test_examples_are_one_record_exactly_where_they_were_copied(form, seed):
     picks = np.random.default_rng(seed).integers(0, 12, (2, 10))
     sets = [form(own.tolist()) for own in picks]
-    sets = [each if isinstance(each, ArraySamples) else DatasetSamples(each, torch.arange(10)) for each in sets]
+    sets = [each if isinstance(each, Samples) else DatasetSamples(each, torch.arange(10)) for each in sets]
     ids, picks = np.concatenate(Copies(sets).record_ids), picks.flatten()
     assert np.array_equal(ids[:, None] == ids, picks[:, None] == picks)
+
+
+def test_nodes_of_a_graph_with_one_label_are_not_copies():
+    nodes = DatasetSamples(TensorDataset(torch.arange(20), Y[:20]), torch.arange(20))
+    assert len(set(Copies([nodes]).record_ids[0])) == 20
 
 
 def test_an_oversampled_record_is_a_group_under_either_host():

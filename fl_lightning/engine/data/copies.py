@@ -1,17 +1,18 @@
 """Finds the examples that are one record: the same stored item, or identical ones."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, TensorDataset
+from torch.utils.data import ConcatDataset, TensorDataset, default_collate
 
 from fl_lightning.engine.api.streams import Streams, isolated_globals
-from fl_lightning.engine.data.samples import ArraySamples, DatasetSamples, Samples, underlying
+from fl_lightning.engine.data.samples import ArraySamples, DatasetSamples, Samples, detached_item, underlying
 from fl_lightning.engine.data.structure import leaves_of
 
 ROWS_AT_ONCE = 256
@@ -67,11 +68,10 @@ def _contents(samples: Samples) -> list[Content]:
     if not isinstance(samples, DatasetSamples):
         return [_content(parts) for parts in _rows(samples)]
     dataset, indices = underlying(samples.dataset, samples.indices)
-    contents, numbering = [], _numbering(dataset, indices[-8:].tolist())
-    for index in indices.tolist():
-        parts = _parts_of_item(dataset, index)
-        contents.append(_content([part for place, part in enumerate(parts) if place not in numbering]))
-    return contents
+    read = partial(_parts_of_item, dataset, samples.collate)
+    numbering = _numbering({index: read(index) for index in indices[-8:].tolist()})
+    items = (read(index) for index in indices.tolist())
+    return [_content([part for place, part in enumerate(parts) if place not in numbering]) for parts in items]
 
 
 def _rows(samples: Samples) -> Iterable[Sequence[Any]]:
@@ -82,20 +82,26 @@ def _rows(samples: Samples) -> Iterable[Sequence[Any]]:
         yield from zip(*columns, strict=True)
 
 
-def _parts_of_item(dataset: Any, index: int) -> list[Any]:
-    if type(dataset) not in (TensorDataset, Tensor, list, tuple):
+def _parts_of_item(dataset: Any, collate: Callable[[list], Any], index: int) -> list[Any]:
+    """As the model gets it, since an item may be a mere key that a collate function looks up."""
+    if type(dataset) not in (TensorDataset, Tensor, list, tuple) or collate is not default_collate:
         # Copies are then augmented alike.
         Streams(0).seed_globals("copies")
-    return list(_parts(dataset[index]))
+    item = dataset[index]
+    if collate is not default_collate:
+        with suppress(Exception):  # some take no batch of one
+            item = collate([detached_item(item)])
+    return list(_parts(item))
 
 
-def _numbering(dataset: Any, indices: Sequence[int]) -> set[int]:
-    """The places in an item where the dataset returns the item's own index, in which copies differ."""
-    places = [
-        {place for place, part in enumerate(_parts_of_item(dataset, index)) if _is_number(part, index)}
-        for index in indices
-    ]
-    return set.intersection(*places) if len(places) > 1 else set()
+def _numbering(items: Mapping[int, Sequence[Any]]) -> set[int]:
+    """The places where an item holds its own index beside its data. Copies differ there.
+
+    Beside no more than a label, the index is itself the input, as a graph's node is.
+    """
+    places = [{place for place, part in enumerate(parts) if _is_number(part, index)} for index, parts in items.items()]
+    has_data = all(any(isinstance(part, str) or np.size(part) > 1 for part in parts) for parts in items.values())
+    return set.intersection(*places) if len(places) > 1 and has_data else set()
 
 
 def _is_number(part: Any, number: int) -> bool:
