@@ -31,6 +31,8 @@ def decode(path: Path) -> Pixels:
             pixels = _decode(path)
         if pixels.values.dtype.kind == "f" and not np.isfinite(pixels.values).all():
             raise ValueError("it has pixels that are not finite")
+    except Image.DecompressionBombError:  # Pillow's own limit is higher than ours, and it checks first.
+        raise UserError(f"cannot read the image {path}: it is above the limit of {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # The decoders raise errors of many kinds on a damaged file.
         raise UserError(f"cannot read the image {path}: {' '.join(str(error).split())[:300]}") from error
     return pixels
