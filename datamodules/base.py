@@ -83,7 +83,6 @@ class FederatedDataModule(DataOptions, LightningDataModule):
         validation = self._samples(corpus.validation) if corpus.validation else None
         sets = {"train": train, "test": whole_test, "validation": validation}
         arrays = {name: samples.arrays for name, samples in sets.items() if samples is not None}
-        source = corpus.unread.source if corpus.unread else None
         public, test = take_public(validation, whole_test)
         shares: list[Samples] = []
         tests: dict[int, Samples] = {}
@@ -115,7 +114,7 @@ class FederatedDataModule(DataOptions, LightningDataModule):
             miscounted=corpus.miscounted,
             held_out=validation or whole_test,
             held_out_is_public=self.public != "none",
-            fits_preprocessing=source.needs_statistics(self) if source else self.decide_from == "all",
+            fits_preprocessing=self._fits_preprocessing,
             balances_classes=self.class_weights == "balanced",
             refit=partial(self._refit, _Held(arrays, corpus)) if corpus.private else None,
         )
@@ -128,6 +127,11 @@ class FederatedDataModule(DataOptions, LightningDataModule):
 
     def test_dataloader(self) -> DataLoader:
         return self._loader(self.corpus.test, shuffle=False)
+
+    @property
+    def _fits_preprocessing(self) -> bool:
+        source = self.corpus.unread.source if self.corpus.unread else None
+        return source.needs_statistics(self) if source else self.decide_from == "all"
 
     def _parts(self, clients: int, seed: int) -> list[Tensor]:
         train, names = self.corpus.train, self.corpus.site_names
@@ -209,7 +213,10 @@ class FederatedDataModule(DataOptions, LightningDataModule):
 
     def _loader(self, split: Split | None, *, shuffle: bool) -> DataLoader:
         assert split is not None
-        rows = _Rows(self._samples(split), self.corpus.decided_by_training)
+        is_exposed = self.corpus.private and self.public == "none"
+        fitted = {"preprocessing": self._fits_preprocessing, "class weights": self.class_weights == "balanced"}
+        uncovered = [purpose for purpose, is_fitted in fitted.items() if is_fitted and is_exposed]
+        rows = _Rows(self._samples(split), None if self.public == "all" else self.corpus.decided_by_training, uncovered)
         return DataLoader(rows, self.batch_size, shuffle, collate_fn=rows.collate)
 
 
@@ -227,6 +234,8 @@ class _Rows(Dataset):
 
     samples: ArraySamples
     decided_by_training: str | None
+    uncovered: Sequence[str]
+    """What held-out examples gave without noise. A Trainer has its loaders before it knows of any guarantee."""
 
     @property
     def patients(self) -> Tensor | None:

@@ -44,6 +44,7 @@ from fl_lightning.engine.round.composition import Composition
 from fl_lightning.engine.round.guarantees import check_claims, has_claims
 from fl_lightning.engine.round.runner import RoundRunner
 from fl_lightning.errors import UserError
+from fl_lightning.privacy.held_out import HeldOutBudget
 from fl_lightning.privacy.ledger import Ledger
 
 CHANGING_HOOKS = ("on_upload", "on_decode", "on_receive", "on_mix", "on_aggregate", "on_release")
@@ -84,6 +85,8 @@ class TrainerClient:
         with self.batch_parts.applied():
             public, test = held_out(trainer, module) if self.attacked else (None, None)
         self.data = FederatedData(clients=[BatchSamples.of([])], test=test, public=public)
+        dataset = getattr(trainer.train_dataloader, "dataset", None)
+        budget = HeldOutBudget(uncovered=getattr(dataset, "uncovered", ()))
         self.setup = Setup(
             rounds=_planned_rounds(trainer, batching),
             protocol=protocol,
@@ -92,7 +95,7 @@ class TrainerClient:
             batchings=[batching],
             initial=model.read(),
             streams=replace(streams, secret=self.ranks.from_first(streams.secret)),
-            ledger=Ledger(seeded=not streams.secure, units={"client": 1, "record": batching.records}),
+            ledger=Ledger(seeded=not streams.secure, units={"client": 1, "record": batching.records}, held_out=budget),
             _model=model,
             _evaluator=self.evaluator,
             _removers=self.callbacks.removers_table(),
@@ -102,7 +105,6 @@ class TrainerClient:
         with self.batch_parts.applied():
             for callback in self.callbacks:
                 callback.on_federation_start(self.setup)
-        dataset = getattr(trainer.train_dataloader, "dataset", None)
         check_claims(self.setup, self.callbacks, getattr(dataset, "decided_by_training", None))
         guarded = self.withholds_buffers or has_claims(self.setup, self.callbacks)
         if guarded:
