@@ -56,7 +56,7 @@ EPSILON_1 = "callbacks.dp_sgd.target_epsilon=1"
 HEART_RUNS = {
     "no defence": HEART,
     "epsilon 1, declared ranges": (*HEART, EPSILON_1, HEART_RANGES),
-    "epsilon 1, nothing declared": (*HEART, EPSILON_1),
+    "epsilon 1, no ranges": (*HEART, EPSILON_1),
     "epsilon 1, held-out patients public": (*HEART, EPSILON_1, "data.public=held_out"),
     "epsilon 1, all other settings at their defaults": (*PLAIN, EPSILON_1),
 }
