@@ -20,6 +20,7 @@ from fl_lightning.app.search.tuner import Attempt
 from fl_lightning.errors import RunError
 from fl_lightning.files import write_file
 from fl_lightning.settings import declared, default_of
+from fl_lightning.text import say
 
 FORMAT_VERSION = 1
 RECIPE, NEAREST = "recipe.yaml", "nearest.yaml"
@@ -45,12 +46,12 @@ def publish(found: Recommendation, config: Config, root: Path) -> None:
         print_table(table, header)
     for line in (assessment.headline, assessment.description, *words.spending(found.spent)):
         console().print(line)
-    print(f"The report is {root / 'report.html'}")
+    say(f"The report is {root / 'report.html'}")
     evidence.raise_if_refuted({"the recipe": found.summary})
     if not found.is_met:
         nearest = f"the nearest is {file}" if recipe else found.failure
         raise RunError(f"nothing that was tried meets the requirements; {nearest}")
-    print(f"Train it with: fl-lightning train --config {shlex.quote(str(file))}")
+    say(f"Train it with: fl-lightning train --config {shlex.quote(str(file))}")
 
 
 def recipe_of(winner: Attempt) -> dict[str, Any]:

@@ -53,6 +53,11 @@ def averages_weights(trainer: Any) -> bool:
     return any(is_a(callback, "WeightAveraging", "StochasticWeightAveraging") for callback in trainer.callbacks)
 
 
+def chosen_by_validation(trainer: Any, callbacks: Composition) -> list[str]:
+    """What the validation examples decide without noise, in the words of a statement."""
+    return ["monitored score"] if any(_monitors(trainer, callbacks)) else []
+
+
 def check_monitored(trainer: Any, callbacks: Composition) -> None:
     """Goes by where a metric was logged, whatever it is called."""
     from_training = {result.meta.name for result in trainer.fit_loop.epoch_loop._results.result_metrics}

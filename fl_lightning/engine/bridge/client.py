@@ -20,7 +20,7 @@ from fl_lightning.engine.api.reporting import Metrics, RoundReport
 from fl_lightning.engine.api.setup import Setup
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.api.views import Server, Turn
-from fl_lightning.engine.bridge.checks import check_guarantee, check_trainer
+from fl_lightning.engine.bridge.checks import check_guarantee, check_trainer, chosen_by_validation
 from fl_lightning.engine.bridge.data import BatchSamples, batching_of, held_out, known_samples, transferred
 from fl_lightning.engine.bridge.poisson_loader import PoissonLoader
 from fl_lightning.engine.bridge.record_loader import RecordLoader, drawn_for
@@ -86,7 +86,8 @@ class TrainerClient:
             public, test = held_out(trainer, module) if self.attacked else (None, None)
         self.data = FederatedData(clients=[BatchSamples.of([])], test=test, public=public)
         dataset = getattr(trainer.train_dataloader, "dataset", None)
-        budget = HeldOutBudget(uncovered=getattr(dataset, "uncovered", ()))
+        uncovered = [*getattr(dataset, "uncovered", ()), *chosen_by_validation(trainer, self.callbacks)]
+        budget = HeldOutBudget(uncovered=uncovered)
         self.setup = Setup(
             rounds=_planned_rounds(trainer, batching),
             protocol=protocol,

@@ -61,12 +61,12 @@ DROWNED = {
     "saving", [{}, {"every_n_train_steps": 4}, {"every_n_train_steps": 4, "save_weights_only": True}]
 )
 def test_where_the_same_noise_drowns_everything_other_data_give_the_same_checkpoint(make, saving):
-    def saved(data):
+    def saved(data, validation):
         saver = ModelCheckpoint(".", "model", enable_version_counter=False, **saving)
-        train(TrainerBridge(seed=0), make(), c.Eavesdropper(), saver, data=data)
+        train(TrainerBridge(seed=0), make(), c.Eavesdropper(), saver, data=data, validation=validation)
         return torch.load("model.ckpt", weights_only=True)
 
-    assert differences(saved(loader(0, 24)), saved(loader(24, 48))) == []
+    assert differences(saved(loader(0, 24), loader(24, 32)), saved(loader(24, 48), loader(0, 8))) == []
 
 
 def test_a_covered_checkpoint_resumes_with_its_budget():
@@ -125,3 +125,4 @@ def test_a_choice_by_other_people_is_allowed(kind):
     dp = kind(noise_multiplier=1)
     train(dp, ModelCheckpoint(".", "{epoch}-{val_loss:.2f}", monitor="val_loss"), validation=loader(24, 32))
     assert dp.statement.proven
+    assert "does not cover the held-out examples" in dp.statement.sentence
