@@ -15,8 +15,6 @@ from fl_lightning.datamodules.images.reading import ImageReading
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.datamodules.partition import partition, trim
 from fl_lightning.datamodules.splitting import (
-    TEST_FRACTION as TEST_FRACTION,
-    VALIDATION_FRACTION as VALIDATION_FRACTION,
     decoded,
     fitted,
     prepare,

@@ -12,8 +12,6 @@ from torchvision.transforms.v2.functional import resize
 
 from fl_lightning.datamodules.images.storage import (
     CHUNK_VALUES,
-    MAX_BYTES as MAX_BYTES,
-    check_size as check_size,
     stored,
 )
 from fl_lightning.datamodules.options import DataOptions

@@ -4,10 +4,7 @@ from pathlib import Path
 
 from fl_lightning.datamodules.corpus import Corpus
 from fl_lightning.datamodules.folder_tree import scan
-from fl_lightning.datamodules.images.decoding import FORMATS as FORMATS
 from fl_lightning.datamodules.images.files import ImageFiles
-from fl_lightning.datamodules.images.pixels import MAX_PIXELS as MAX_PIXELS
-from fl_lightning.datamodules.images.reading import COLOUR_SPREAD as COLOUR_SPREAD, DEFAULT_SIDE as DEFAULT_SIDE
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.datamodules.records import Record, corpus_of
 from fl_lightning.datamodules.splitting import fitted, read

@@ -13,7 +13,6 @@ from fl_lightning.datamodules.images import storage
 from fl_lightning.datamodules.images.arrays import ImageArrays, channels_last, check_sizes
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.datamodules.records import patient_number, respelled_ids
-from fl_lightning.datamodules.splitting import fitted, read
 from fl_lightning.engine.data.samples import scaled
 from fl_lightning.errors import UserError
 
@@ -26,12 +25,6 @@ ROLES = {
 }
 SPELLINGS = ROLES | {"patients": ("patients", "patient")}
 MAX_CLASSES = 100_000
-
-
-def read_npz(path: Path) -> Corpus:
-    """Every example of a published data set, decoded."""
-    options = DataOptions()
-    return read(fitted(npz_catalogue(path, options), options), options)
 
 
 def npz_catalogue(path: Path, options: DataOptions) -> Corpus:

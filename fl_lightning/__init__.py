@@ -3,11 +3,6 @@
 `__init__.pyi` lists the public API. Its names load on first use: torch takes seconds, and `--help` does not need it.
 """
 
-import sys
-
 import lazy_loader
 
-from fl_lightning._moved import ReleasedModules
-
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-sys.meta_path.append(ReleasedModules())

@@ -18,9 +18,8 @@ from fl_lightning import (
     setting,
 )
 from fl_lightning.callbacks.attacks.knowledge import PixelRange, public_of, require_images
-from fl_lightning.callbacks.attacks.scoring.candidates import Attempt as Attempt, Candidates as Candidates, Subject
-from fl_lightning.callbacks.attacks.scoring.display import MOST_GRIDS as MOST_GRIDS, MOST_ROWS as MOST_ROWS
-from fl_lightning.callbacks.attacks.scoring.report import SIGNIFICANCE as SIGNIFICANCE, LeakReport, result_of
+from fl_lightning.callbacks.attacks.scoring.candidates import Attempt, Subject
+from fl_lightning.callbacks.attacks.scoring.report import LeakReport, result_of
 
 
 def due_victims(victims: Victims, rounds: Sequence[int] | None, attacked: Collection[int], server: Server) -> list[int]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from fl_lightning.app.run.exit_status import Terminated as Terminated, exit_status_of, report_error as report_error
+from fl_lightning.app.run.exit_status import exit_status_of
 from fl_lightning.errors import UserError
 
 OVERRIDES = "It takes train's overrides, as key=value. The same command again goes on where it stopped."

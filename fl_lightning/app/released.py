@@ -132,14 +132,6 @@ def is_proven(statement: Mapping[str, Any]) -> bool:
     return statement["epsilon"] is not None and statement.get("delta", 0) <= SAFE_DELTA
 
 
-def canary_cell(summary: Summary | None, failure: str | None) -> dict[str, Any]:
-    """The canaries' cell, from the summary of their trial."""
-    if failure or summary is None:
-        return {"verdict": Verdict.FAILED if failure else Verdict.DOES_NOT_APPLY, "detail": failure or "no epsilon"}
-    result = _canaries(summary)
-    return {"verdict": result.verdict, "detail": result.detail}
-
-
 def _shipped(name: str, summary: Summary) -> AttackResult:
     column = ADVERSARIES[name]
     figures, verdict = column.figures(summary), Verdict.LEAKS if summary[column.leaks] else Verdict.NOT_BROKEN

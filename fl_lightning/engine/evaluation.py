@@ -17,7 +17,7 @@ from fl_lightning.engine.lightning_classes import has_own
 from fl_lightning.engine.local.guard import ModuleGuard
 from fl_lightning.engine.local.stand_in import StandInTrainer, call_step, loss_of, transferred
 from fl_lightning.engine.metrics import classification_metrics, example_losses
-from fl_lightning.engine.outputs import batch_logits, class_labels as class_labels, logits_of as logits_of
+from fl_lightning.engine.outputs import batch_logits, class_labels
 from fl_lightning.engine.processes import Processes
 
 BATCH_SIZE = 128

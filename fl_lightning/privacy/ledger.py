@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from fl_lightning.privacy.account import EVERYONE, Account
-from fl_lightning.privacy.accounting import Accountant, History as History
+from fl_lightning.privacy.accounting import Accountant
 from fl_lightning.privacy.events import Gaussian
 from fl_lightning.privacy.held_out import HeldOutBudget
 from fl_lightning.privacy.statement import Claim, Statement

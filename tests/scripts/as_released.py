@@ -1,17 +1,17 @@
 """Run with the release on the path: stores what its users would have, for today's code to open."""
 
-import ast
 import json
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import fl_lightning
-from fl_lightning import callbacks
+from fl_lightning import callbacks, datamodules, models
 from fl_lightning.app.cli import main
-from fl_lightning.app.terminal import TerminalReporter
 from fl_lightning.datamodules import NamedDataModule
 from fl_lightning.models import Classifier, build_network
 
@@ -28,11 +28,14 @@ def stop_in_round_three(self, report):
         raise KeyboardInterrupt
 
 
+def store(name, *settings):
+    assert main(["train", *settings, f"output_dir=whole/{name}"]) == 0
+    with mock.patch("fl_lightning.app.terminal.TerminalReporter.on_round", stop_in_round_three):
+        assert main(["train", *settings, f"output_dir=stopped/{name}"]) == 130
+
+
 for name, overrides in RUNS.items():
-    assert main(["train", *SMALL, *overrides, f"output_dir=whole/{name}"]) == 0
-TerminalReporter.on_round = stop_in_round_three
-for name, overrides in RUNS.items():
-    assert main(["train", *SMALL, *overrides, f"output_dir=stopped/{name}"]) == 130
+    store(name, *SMALL, *overrides)
 
 torch.manual_seed(0)
 dp, saver = callbacks.DPSGD(target_epsilon=3), ModelCheckpoint(".", "{epoch}", save_top_k=-1)
@@ -40,13 +43,17 @@ trainer = Trainer(max_epochs=2, callbacks=[dp, callbacks.DynamicQuantization(), 
 loader = NamedDataModule(train_samples=128).train_dataloader()
 trainer.fit(Classifier(build_network("mlp", (1, 8, 8), 10)), callbacks.DPSGD.poisson(loader))
 
-home, names = Path(fl_lightning.__file__).parent, {}
-for folder in (home, home / "callbacks", home / "datamodules"):
-    for path in folder.rglob("*.py"):
-        parts = [part for part in path.relative_to(home.parent).with_suffix("").parts if part != "__init__"]
-        defined = (node.name for node in ast.parse(path.read_bytes()).body if hasattr(node, "name"))
-        if not parts[-1].startswith("_"):
-            names[".".join(parts)] = [name for name in defined if not name.startswith("_")]
-Path("release.json").write_text(
-    json.dumps({"names": names, "sigma": dp.sigma, "epsilon": dp.epsilon, "home": str(home)})
-)
+if hasattr(fl_lightning, "load_model"):
+    pressures = np.random.default_rng(0).normal(130, 20, 300).round()
+    rows = [
+        f"P{n // 2},{value},{'ab'[n % 2]},{'high' if value > 135 else 'normal'}" for n, value in enumerate(pressures)
+    ]
+    Path("clinic.csv").write_text("\n".join(["patient,pressure,ward,label", *rows]))
+    for name, overrides in (("seeded", []), ("secret", ["secure_noise=true"])):
+        table = ["data.name=table", "data.root=clinic.csv", "callbacks.dp_sgd.target_epsilon=3", *overrides]
+        store(name, "federation.rounds=4", "wandb.mode=disabled", *table)
+        assert main(["predict", f"whole/{name}", "clinic.csv", "--output", f"{name}.csv"]) == 0
+
+names = {package.__name__: package.__all__ for package in (fl_lightning, callbacks, datamodules, models)}
+stored = {"names": names, "sigma": dp.sigma, "epsilon": dp.epsilon, "home": fl_lightning.__file__}
+Path("release.json").write_text(json.dumps(stored))

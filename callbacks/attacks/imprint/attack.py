@@ -27,7 +27,8 @@ from fl_lightning import (
 )
 from fl_lightning.callbacks.attacks.imprint.attackers import Attacker, ImprintBuilder
 from fl_lightning.callbacks.attacks.imprint.layers import block_of, recover
-from fl_lightning.callbacks.attacks.reconstruction import Attempt, Candidates, ReconstructionAttack
+from fl_lightning.callbacks.attacks.reconstruction import Attempt, ReconstructionAttack
+from fl_lightning.callbacks.attacks.scoring.candidates import Candidates
 
 log = logging.getLogger(__name__)
 

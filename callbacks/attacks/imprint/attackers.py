@@ -168,7 +168,3 @@ class ImprintBuilder:
             loss = loss_of(call_step(self.model.training_step, moved, 0))
             slopes = torch.autograd.grad(loss, steps)[0] if loss is not None else steps.detach()
         return float(slopes.abs().quantile(0.9)) * len(steps)
-
-
-Designer = ImprintBuilder
-"""The released name."""

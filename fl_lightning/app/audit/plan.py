@@ -52,10 +52,6 @@ class AuditRow:
     epsilon: float | None = None
 
 
-SetUp = AuditRow
-"""The released name."""
-
-
 def plan(config: Config, attacks: Sections | None = None) -> list[AuditRow]:
     """Every row, untuned."""
     planner = Planner(config, attacks)

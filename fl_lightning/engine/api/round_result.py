@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from fl_lightning._moved import renamed_fields
 from fl_lightning.engine.api.messages import MeanUpdate
 from fl_lightning.engine.api.views import Notes, Server
 from fl_lightning.engine.data.capture import Capture
@@ -23,7 +22,6 @@ class Receipt:
     capture: Capture | None = None
 
 
-@renamed_fields(total="mean")
 @dataclass(kw_only=True)
 class RoundResult:
     server: Server

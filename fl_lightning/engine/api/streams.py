@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from fl_lightning.engine.api.randomness import KEY_BYTES, SecretStream, Stream as Stream
+from fl_lightning.engine.api.randomness import KEY_BYTES, SecretStream, Stream
 
 TWISTER_WORDS = slice(3, 3 + 624)
 """Where the state of torch's CPU generator, read as int64, holds its Mersenne Twister's 32-bit words."""

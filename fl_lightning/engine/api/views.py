@@ -9,7 +9,6 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from fl_lightning._moved import renamed_fields
 from fl_lightning.engine.api.layout import Layout
 from fl_lightning.engine.api.messages import MeanUpdate, Message
 from fl_lightning.engine.api.streams import Streams
@@ -27,7 +26,6 @@ class Keyed(Protocol):
     key: str
 
 
-@renamed_fields(made_up="synthetic_clients")
 @dataclass(frozen=True, kw_only=True)
 class Server:
     """What the server knows at the start of a round.
@@ -68,7 +66,6 @@ class Server:
         return sum(self.counts.values())
 
 
-@renamed_fields(front="injected_module")
 @dataclass(kw_only=True)
 class Delivery:
     """The model on its way to one client.
@@ -175,7 +172,6 @@ def turn_of(trainer: Any) -> Turn:
     return trainer.federated_turn
 
 
-@renamed_fields(luck="uniform_draw")
 @dataclass(frozen=True, kw_only=True)
 class Tap:
     """What an outsider on a client's link has.

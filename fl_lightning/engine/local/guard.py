@@ -255,16 +255,3 @@ def _refuse(name: str) -> NoReturn:
         f"{name} changed during training outside the noisy step, and would carry data past the privacy guarantee; keep"
         " it constant, or train it by gradient from the start (torch.nn.utils.parametrize can hold a constraint)"
     )
-
-
-class Constants:
-    """The released form of the guard: `check` refuses a frozen parameter or, if asked, a buffer that has changed."""
-
-    def __init__(self, module: nn.Module, *, with_buffers: bool = False) -> None:
-        self._guard = ModuleGuard(module)
-        self._guard.watches_steps = with_buffers
-
-    def check(self) -> None:
-        self._guard.check_parameters(trained_too=False)
-        if self._guard.watches_steps:
-            self._guard.undo().redo()

@@ -110,7 +110,7 @@ def test_one_client_can_get_other_weights_and_extra_layers(protocol):
 
     def alter(self, delivery):
         if delivery.client == 1:
-            delivery.weights, delivery.front = delivery.weights + 0.05, Shift()
+            delivery.weights, delivery.injected_module = delivery.weights + 0.05, Shift()
 
     def note(self, trainer, module):
         held = {id(each) for group in trainer.optimizers[0].param_groups for each in group["params"]}
