@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
+from fl_lightning.app.config.files import read_yaml
 from fl_lightning.errors import UserError
 from fl_lightning.files import read_json
 
@@ -127,9 +128,14 @@ class RunFolder:
 
     def read_summary(self) -> dict[str, Any]:
         try:
-            return read_json(self.summary)
+            summary = read_json(self.summary)
         except UserError as error:
             raise UserError(f"{self.path} has no readable {self.summary.name}; finish the run with --resume") from error
+        # The first release's statements do not say whether their noise followed the seed.
+        for statement in summary.get("privacy", ()):
+            if "seeded" not in statement:
+                statement["seeded"] = not read_yaml(self.config).get("secure_noise")
+        return summary
 
     def read_history(self) -> list[dict[str, Any]]:
         """The numbers in `metrics.csv`, one dict a round."""

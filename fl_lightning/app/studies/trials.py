@@ -15,7 +15,7 @@ from typing import Any
 from fl_lightning.app import released
 from fl_lightning.app.config.files import merged, read_yaml, to_yaml
 from fl_lightning.app.config.schema import Config
-from fl_lightning.app.config.stored import as_resumed
+from fl_lightning.app.config.stored import as_resumed, attacks_on_first_client
 from fl_lightning.app.run.exit_status import exit_status_of
 from fl_lightning.app.run.folder import LOCK, RunFolder, locked
 from fl_lightning.app.run.train import CHANGEABLE_ON_RESUME, changed_keys, resume, train
@@ -74,8 +74,13 @@ def finished_result(trial: Trial, root: Path) -> Result | None:
         return None
     stored = read_yaml(folder.config)
     saved, wanted = (Config.from_dict(merged([as_resumed(stored), config])) for config in (stored, trial.config))
-    if key := _difference(saved, wanted):
+    narrower = [key for key in attacks_on_first_client(stored) if wanted.callbacks.get(key, {}).get("client") is None]
+    if key := _difference(saved, wanted, [f"callbacks.{key}.client" for key in narrower]):
         raise UserError(f"{folder.path} was run with another {key}; choose another output_dir")
+    if narrower:
+        log.warning(
+            "%s began by attacking client 0 alone; in a new output_dir, other sites are attacked too.", folder.path
+        )
     stamp = root / f"{trial.name}.inputs"
     if (stamp.read_text() if stamp.exists() else "") != inputs_digest(trial.config):
         raise UserError(f"your data or code has changed since {folder.path} was run; choose another output_dir")
@@ -87,9 +92,9 @@ def finished_result(trial: Trial, root: Path) -> Result | None:
     return Result(folder, summary)
 
 
-def _difference(saved: Config, wanted: Config) -> str | None:
+def _difference(saved: Config, wanted: Config, inherited: Sequence[str]) -> str | None:
     """The first key that makes these two other experiments. A run settles some keys itself, and saves them so."""
-    settled = [*INCIDENTAL]
+    settled = [*INCIDENTAL, *inherited]
     if wanted.data.partition == "auto" and saved.data.partition in ("iid", "natural"):
         settled.append("data.partition")
     if (wanted.model.name, saved.model.name) == ("cnn", "linear") and saved.data.name == "table":
