@@ -159,22 +159,24 @@ class FederatedDataModule(DataOptions, LightningDataModule):
         data.task = replace(data.task, input_shape=tuple(corpus.train.inputs.shape[1:]))
         data.preprocessing = self._preprocessing()
         if is_noisy and data.held_out is not None and data.budget.is_pending:
-            samples = self._summed_examples(replace(unread, reading=reading))
+            samples = self._summed_examples(replace(unread, reading=reading), held.arrays)
             data.validation = samples if data.validation is data.held_out else data.validation
             data.held_out = samples
 
-    def _summed_examples(self, unread: Corpus) -> ArraySamples:
+    def _summed_examples(self, unread: Corpus, arrays: Mapping[str, Arrays]) -> ArraySamples:
         """The held-out examples that noisy class weights, a projection and a threshold are fitted on."""
-        split, whole = self.corpus.validation or self.corpus.test, unread.validation or unread.test
-        assert split is not None and whole is not None
+        name = "validation" if self.corpus.validation else "test"
+        split, whole = self.corpus.splits()[name], unread.splits()[name]
+        samples = ArraySamples(arrays[name], torch.arange(len(split)))
         if len(split) < len(whole):
             # Who is among the first so many depends on everybody else, so a statistic of those alone has no bound.
             split = decoded(unread.with_splits({"train": whole}), self).train
+            samples = self._samples(split)
         if split.inputs.ndim < 4:
-            return self._samples(split)
+            return samples
         # A copy of a training image is that person again, whose budget the training spends.
         is_copy = torch.isin(split.content_keys(), self.corpus.train.content_keys())
-        return self._samples(split).subset(torch.where(~is_copy)[0])
+        return samples.subset(torch.where(~is_copy)[0])
 
     def _noisy_reading(self, unread: Corpus, budget: HeldOutBudget, takes: Callable[[Sequence[int]], bool]) -> Reading:
         source, exact = unread.source, unread.reading

@@ -26,7 +26,9 @@ class Checker:
         self.config, one_process = config, replace(config.fabric, devices=1, num_nodes=1)
         self.fabric = assembly.build_fabric(replace(one_process, accelerator="cpu", precision="32-true"))
         self.data = data or assembly.build_data(config)
-        self.module = assembly.build_module(config, self.data, assembly.build_fabric(one_process).device)
+        # Another checker's model is sized for the noisy statistics that shared data was read by.
+        so_far = data.budget.state_dict() if data else None
+        self.module = assembly.build_module(config, self.data, assembly.build_fabric(one_process).device, so_far)
         self.has_batch_norm = any(isinstance(layer, _BatchNorm) and layer.training for layer in self.module.modules())
 
     def start(self, sections: Sections) -> int:
