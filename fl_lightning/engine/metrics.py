@@ -1,5 +1,6 @@
 """The metrics of a classifier, and their names for the test set and for each site."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -18,6 +19,12 @@ from fl_lightning.engine.data.samples import ArraySamples, DatasetSamples, Sampl
 from fl_lightning.engine.processes import Processes
 from fl_lightning.errors import UserError
 from fl_lightning.privacy.estimates import quantile
+from fl_lightning.privacy.held_out import NoisySums
+
+log = logging.getLogger(__name__)
+
+FEWEST_DEVIATIONS = 15
+"""With fewer people than so many deviations of the noise, a threshold can miss its sensitivity by 10 points."""
 
 
 class Scorer(Protocol):
@@ -148,8 +155,7 @@ def _threshold(
     task = data.task
     if task is None or task.sensitivity is None or data.budget.mu == 0:
         return None
-    is_noisy = last and data.budget.mu is not None
-    validation = data.validation
+    is_noisy, validation, sensitivity = last and data.budget.mu is not None, data.validation, task.sensitivity
     predictions = None if validation is None else evaluator.predict(weights, validation, processes)
     if validation is None or predictions is None or predictions[0].shape[1] > 2:
         raise UserError("data.sensitivity needs validation data, and a model whose forward gives one logit or two")
@@ -157,9 +163,19 @@ def _threshold(
     if not ill.any():
         raise UserError("data.sensitivity needs validation examples of the positive class, and there are none")
     if not is_noisy:
-        return threshold_for(task.sensitivity, scores.numpy(), ill.numpy())
-    estimate = partial(quantile, scores[ill].logit(eps=1e-15), 1 - task.sensitivity)
-    return float(expit(data.budget.fit("threshold", people_of(validation)[ill], estimate, name=None)))
+        return threshold_for(sensitivity, scores.numpy(), ill.numpy())
+    people = people_of(validation)[ill]
+
+    def estimate(sums: NoisySums) -> float:
+        if (count := len(people.unique())) < FEWEST_DEVIATIONS * sums.deviation(1.0):
+            log.warning(
+                "The threshold is rough: under this guarantee %d validation patients of the positive class are few"
+                " beside the noise. Hold more out, or declare data.ranges or data.public=held_out.",
+                count,
+            )
+        return quantile(scores[ill].logit(eps=1e-15), 1 - sensitivity, sums)
+
+    return float(expit(data.budget.fit("threshold", people, estimate, name=None)))
 
 
 def _accuracies_in_one_pass(

@@ -160,7 +160,7 @@ class Statement(Claim):
         elif self.unit == "record":
             caveats.append("A record is one image or row: a person with several is less protected.")
         if self.uncovered:
-            fitted = " and the ".join(self.uncovered)
+            fitted = " and ".join(filter(None, [", ".join(self.uncovered[:-1]), self.uncovered[-1]]))
             caveats.append(f"It does not cover the held-out examples, which gave the {fitted} without noise.")
         elif self.held_out_epsilon is not None:
             caveats.append("It holds for the held-out people too: what was fitted on them got noise of its own.")
