@@ -39,6 +39,7 @@ from fl_lightning.engine.processes import Processes
 from fl_lightning.engine.round.clients import Clients
 from fl_lightning.engine.round.commit import GroundTruth, play_round
 from fl_lightning.engine.round.composition import Composition
+from fl_lightning.engine.round.control import ControlRun
 from fl_lightning.engine.round.guarantees import check_claims, has_claims
 from fl_lightning.engine.round.outcome import outcome_of
 from fl_lightning.engine.round.runner import RoundRunner
@@ -103,6 +104,7 @@ class Loop:
         self.clients = Clients(**shared, data=data.clients, trainer=trainer)
         self.runner = RoundRunner(**shared, clients=self.clients)
         self.server_optimizer = ServerOptimizer(options, self.model.layout, self.setup.device)
+        self._control = ControlRun(runner=self.runner, records=data.clients, server_optimizer=self.server_optimizer)
         self.weights = self.setup.initial
         self.history: list[Metrics] = []
 
@@ -175,7 +177,9 @@ class Loop:
         if self.processes.rank > 0:
             return None
         evaluating, last = self._evaluates(server.round), server.round == self.options.rounds
-        return GroundTruth(data=self.data, evaluator=self.evaluator, evaluating=evaluating, last=last)
+        return GroundTruth(
+            data=self.data, evaluator=self.evaluator, evaluating=evaluating, last=last, control=self._control
+        )
 
     def _evaluates(self, number: int) -> bool:
         return number == self.options.rounds or number % self.options.eval_every == 0

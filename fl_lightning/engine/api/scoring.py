@@ -1,7 +1,8 @@
 """The scorer's view of a round: the only one that holds the ground truth."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -9,10 +10,20 @@ from torch import Tensor
 
 from fl_lightning.engine.api.reporting import RoundReport, Table, plain_value
 from fl_lightning.engine.api.round_result import RoundResult
-from fl_lightning.engine.api.views import Notes
+from fl_lightning.engine.api.views import Notes, Server
 from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.engine.data.samples import Samples
 from fl_lightning.engine.evaluation import Evaluator
+
+
+class Control(Protocol):
+    """The same training once more without some records, which are then non-members from the same source."""
+
+    records: Sequence[Samples]
+
+    def data(self) -> FederatedData: ...
+
+    def play(self, state: Mapping[str, Any], real: Server, watcher: Any) -> tuple[dict[str, Any], Notes]: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +37,8 @@ class Scoring:
         weights: The global model after this round.
         data: The ground truth: each client's examples, and the held-out sets.
         evaluator: Measures any weights on any examples.
+        control: A control run, which leaves a third of each client's `records` out. Its `data()` has those as the
+            clients' test sets. None where the clients cannot be trained again.
     """
 
     round: int
@@ -34,6 +47,7 @@ class Scoring:
     weights: Tensor
     data: FederatedData
     evaluator: Evaluator
+    control: Control | None = None
     _key: str
     _result: RoundResult
     _report: RoundReport
@@ -53,6 +67,14 @@ class Scoring:
         if capture is not None and (captured := capture.samples(samples)) is not None:
             return captured
         return samples if used is None else samples.subset(torch.tensor(used, dtype=torch.long))
+
+    def play_control(self, state: Mapping[str, Any], attack: Any) -> tuple[dict[str, Any], Notes]:
+        """Trains the control run's round after `state`, which is empty at first, under the eyes of the attack's hooks.
+
+        Returns the next state, with its `round` and `weights`, and what the hooks returned.
+        """
+        assert self.control is not None
+        return self.control.play(state, self._result.server, attack)
 
     def site_name(self, client: int) -> str:
         """A client's name in the data, or else its number."""

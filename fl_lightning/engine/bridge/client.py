@@ -21,12 +21,13 @@ from fl_lightning.engine.api.setup import Setup
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.api.views import Server, Turn
 from fl_lightning.engine.bridge.checks import check_guarantee, check_trainer, chosen_by_validation
-from fl_lightning.engine.bridge.data import BatchSamples, batching_of, held_out, known_samples, transferred
+from fl_lightning.engine.bridge.data import BatchSamples, as_stepped, batching_of, held_out, known_samples, transferred
 from fl_lightning.engine.bridge.poisson_loader import PoissonLoader
 from fl_lightning.engine.bridge.record_loader import RecordLoader, drawn_for
 from fl_lightning.engine.budgets import Origin
 from fl_lightning.engine.data.batch_parts import parts_of_data
 from fl_lightning.engine.data.batches import BatchParts, has_record_rows, size_of
+from fl_lightning.engine.data.capture import MOST_BYTES, Capture, CapturedRecords
 from fl_lightning.engine.data.copies import Copies
 from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.engine.data.records import Records, without_rare_copies
@@ -41,6 +42,7 @@ from fl_lightning.engine.processes import Processes, on_cpu
 from fl_lightning.engine.round.clients import Clients
 from fl_lightning.engine.round.commit import GroundTruth, play_round
 from fl_lightning.engine.round.composition import Composition
+from fl_lightning.engine.round.control import ControlRun
 from fl_lightning.engine.round.guarantees import check_claims, has_claims
 from fl_lightning.engine.round.runner import RoundRunner
 from fl_lightning.errors import UserError
@@ -119,6 +121,9 @@ class TrainerClient:
         shared: dict[str, Any] = {"setup": self.setup, "callbacks": self.callbacks, "processes": Processes()}
         self.clients = Clients(**shared, data=self.data.clients, trainer=local)
         self.runner = RoundRunner(**shared, clients=self.clients)
+        self._control = None
+        if self.attacked and samples is not None:
+            self._control = ControlRun(runner=self.runner, records=[as_stepped(samples, module)])
         self.examples: list[Any] = []
         self._records: Samples | None = None
 
@@ -186,7 +191,18 @@ class TrainerClient:
                 if not has_record_rows(batch):
                     self._records = self._epochs_records(loader)
                 elif sum(map(size_of, self.examples)) * self.ranks.count < REPLAYED_EXAMPLES:
+                    self._capture(turn, batch)
                     self.examples.append(on_cpu(batch))
+
+    def _capture(self, turn: Turn, batch: Any) -> None:
+        """DP-SGD trains on batches of its own making, which a random hook or collate function draws anew."""
+        records = turn.batch_records
+        if records is None or records.in_rows or records.prepare is _unchanged or self.ranks.count > 1:
+            return
+        turn.capture = turn.capture or Capture(MOST_BYTES)
+        positions = sum(map(size_of, self.examples)) + torch.arange(len(records))
+        turn.capture.add(batch, positions)
+        turn.batch_records = CapturedRecords(**vars(records), capture=turn.capture, positions=positions)
 
     def _epochs_records(self, loader: Any) -> Samples:
         """Stands in for batches that cannot be cut or joined. It is empty unless a round trains on all the records."""
@@ -241,7 +257,7 @@ class TrainerClient:
         if self._seen is None:
             return None
         data, last = replace(self.data, clients=[self._seen]), server.round == self.setup.rounds
-        return GroundTruth(data=data, evaluator=self.evaluator, evaluating=True, last=last)
+        return GroundTruth(data=data, evaluator=self.evaluator, evaluating=True, last=last, control=self._control)
 
 
 class _OneProcessBatchNorm(nn.SyncBatchNorm):

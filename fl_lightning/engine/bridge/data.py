@@ -74,6 +74,11 @@ def transferred(module: LightningModule, batch: Any) -> Any:
     return module._apply_batch_transfer_handler(batch)
 
 
+def as_stepped(samples: DatasetSamples, module: LightningModule) -> DatasetSamples:
+    """Records whose batches are as `training_step` gets them, but on the CPU."""
+    return replace(samples, collate=lambda items: on_cpu(transferred(module, samples.collate(items))))
+
+
 def batching_of(trainer: Trainer, every_n_steps: int | None, *, by_patient: bool = False) -> Batching:
     loader, accumulated = trainer.train_dataloader, trainer.accumulate_grad_batches
     per_epoch = trainer.num_training_batches / accumulated
@@ -150,8 +155,7 @@ def _examples(loader: Any, module: LightningModule, *, may_iterate: bool) -> Sam
     if batches.can_concatenate(parts) and batches.size_of(parts[0]) == min(BATCH_SIZE, len(samples)):
         return BatchSamples.of(parts)
     # Ragged, packed and time-major batches can only be made anew from their records.
-    collate = samples.collate
-    return replace(samples, collate=lambda items: on_cpu(transferred(module, collate(items))))
+    return as_stepped(samples, module)
 
 
 def _first_batches(source: Iterable[Any], module: LightningModule) -> Iterator[Any]:

@@ -1,11 +1,14 @@
 """The simulated clients: what each is sent, its local training, and what it keeps between rounds."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from lightning.fabric.utilities import move_data_to_device
+from torch import Tensor
 
 from fl_lightning.engine.api.layout import entries_of, flatten
 from fl_lightning.engine.api.round_result import Receipt
@@ -13,6 +16,7 @@ from fl_lightning.engine.api.setup import Setup
 from fl_lightning.engine.api.views import Delivery, Server, Turn
 from fl_lightning.engine.data.capture import MOST_BYTES, Capture
 from fl_lightning.engine.data.samples import Samples
+from fl_lightning.engine.data.sampling import Batching
 from fl_lightning.engine.lightning_classes import has_own
 from fl_lightning.engine.local.sequential import LocalTrainer
 from fl_lightning.engine.local.stand_in import has_transfer_hooks
@@ -32,6 +36,8 @@ class Clients:
     processes: Processes
     states: dict[int, dict[str, dict[str, Any]]] = field(default_factory=dict)
     """What each client keeps for each callback. Every process holds them all, since any may train a client next."""
+    left_out: Sequence[Tensor] = ()
+    """In a control run, a mask of the records that each client does not train on."""
 
     def train(self, server: Server, alter: Alter | None = None) -> Iterator[Turn]:
         """This process's part of the cohort, each after its local training."""
@@ -46,6 +52,9 @@ class Clients:
             turns = [turn for group in wave for turn in group]
             for turn in turns:
                 turn.epochs = turn.batching.draw(server.streams, turn.client)
+                if self.left_out:
+                    out = self.left_out[turn.client]
+                    turn.epochs = [_without(epoch, out, turn.batching) for epoch in turn.epochs]
                 if is_scored and self._runs_users_code(turn):
                     turn.capture = Capture(MOST_BYTES // len(server.cohort))
             self.trainer.train(wave, self.callbacks)
@@ -100,3 +109,12 @@ class Clients:
         if alter is not None:
             alter(delivery)
         return delivery
+
+
+def _without(batches: Sequence[Tensor], left_out: Tensor, work: Batching) -> list[Tensor]:
+    """Each other record stays as likely in a Poisson batch, and ordinary batches stay about as large."""
+    kept = [positions[~left_out[positions]] for positions in batches]
+    if work.poisson:
+        return kept
+    order = torch.cat(kept)
+    return list(order.tensor_split(max(math.ceil(len(order) / work.batch_size), 1)))

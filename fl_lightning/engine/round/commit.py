@@ -16,6 +16,7 @@ from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.engine.evaluation import Evaluator
 from fl_lightning.engine.round.clients import Alter
 from fl_lightning.engine.round.composition import Composition
+from fl_lightning.engine.round.control import ControlRun
 from fl_lightning.engine.round.runner import RoundRunner
 
 
@@ -27,6 +28,7 @@ class GroundTruth:
     evaluator: Evaluator
     evaluating: bool
     last: bool
+    control: ControlRun | None = None
 
 
 class Host(Protocol):
