@@ -23,6 +23,7 @@ from fl_lightning import (
 WHITENING_FLOOR = 0.2
 """Added to each direction's public variance, as a share of the mean variance."""
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+REDRAWN = 16
 MOST_STEPS = 200
 """The most steps of an optimizer that are played through."""
 
@@ -127,6 +128,14 @@ def public_if_any(setup: Setup) -> Samples | None:
         return public_of(setup, "")
     except UserError:
         return None
+
+
+def is_random(samples: Samples) -> bool:
+    """Whether two draws of the same examples differ, as under augmentation."""
+    if not len(samples):
+        return False
+    one, other = (inputs_of(samples.head(REDRAWN).whole()).to_dense().nan_to_num() for _ in range(2))
+    return not torch.equal(one, other)
 
 
 def are_images(inputs: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """The membership attack's callback: it gathers scores, rates them, and gives the verdicts."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,33 +11,41 @@ from torch import Tensor
 from fl_lightning import (
     Adversary,
     AttackResult,
+    Commit,
     Contract,
     FederatedCallback,
     Finding,
     MeanUpdate,
     Message,
+    Notes,
     Scoring,
     Server,
     Setup,
     Stage,
     Verdict,
+    Victims,
     setting,
 )
-from fl_lightning.callbacks.attacks.knowledge import transfer_of
+from fl_lightning.callbacks.attacks.knowledge import is_random, transfer_of
 from fl_lightning.callbacks.attacks.layers import Layers
 from fl_lightning.callbacks.attacks.membership.evidence import Evidence, UpdateAttacker
-from fl_lightning.callbacks.attacks.membership.final_model import REFERENCE_MODELS, Confidences, train_reference
-from fl_lightning.callbacks.attacks.membership.report import View, log_views
-from fl_lightning.callbacks.attacks.membership.targets import Targets
+from fl_lightning.callbacks.attacks.membership.final_model import Confidences
+from fl_lightning.callbacks.attacks.membership.report import log_views
+from fl_lightning.callbacks.attacks.membership.trials import Experiment
 from fl_lightning.callbacks.attacks.model_copy import ModelCopy
 from fl_lightning.callbacks.attacks.observations import Observation, Observer
+from fl_lightning.callbacks.attacks.scoring.candidates import COHORT
 from fl_lightning.callbacks.attacks.scoring.guarantees import with_refutation
+from fl_lightning.callbacks.attacks.scoring.sites import at_site
 
 FEWEST = 10
-"""With fewer members and non-members than this, an attack is not scored."""
+"""About so many members and non-members are needed for a verdict."""
+FEWEST_AT_A_SITE = 200
+"""The victims share `examples`, but each gets so many."""
 MOST_UNLABELLED = 32
-MOST_FROM_SOURCE = 0.7
-"""Below this AUC the page warns that unlike training and test sets may account for a leak. The verdict stays."""
+MOST_WEIGHTS = 2**26
+"""It holds each victim's update until the round ends, so it follows fewer victims of a large model."""
+IN_CONTROL_RUN = "in a control run that left a third of the records out, since the held-out examples are unlike them"
 
 
 @dataclass(kw_only=True, eq=False)
@@ -49,8 +57,12 @@ class MembershipInference(FederatedCallback):
     updates do to an example's loss. `global` has only the final model, and scores by its loss: plain, calibrated by
     reference models, and by RMIA. It serves any module whose step gives a loss. The headline is the worst case.
 
+    Where the training examples are augmented at random, or the held-out ones come from another source, it attacks a
+    control run: the same rounds once more, without a third of each site's records, which are then the non-members.
+
     Args:
-        client: The victim of the attack on updates.
+        client: The victim. None: every site, or the most exposed of many. The verdict is the worst.
+        max_clients: With no victim named, the most sites that are attacked at once.
         examples: The most members that are tested, and as many non-members.
         gradient_rounds: In how many rounds it takes every tested example's gradient, which is the slow part. None: all.
 
@@ -61,7 +73,8 @@ class MembershipInference(FederatedCallback):
     key = "membership"
     contract = Contract(Stage.RECEIVE, attack=True)
 
-    client: int = setting(0, "The victim of the attack on updates", at_least=0)
+    client: int | None = setting(None, "The victim; null: every site, or the most exposed of many", at_least=0)
+    max_clients: int = setting(8, "With no victim named, attack so many sites, the smallest first", at_least=1)
     examples: int = setting(1000, "The most members that are tested, and as many non-members", at_least=FEWEST)
     gradient_rounds: int | None = setting(
         None, "Take examples' gradients in the first so many rounds; null: all", at_least=0
@@ -72,85 +85,108 @@ class MembershipInference(FederatedCallback):
         return {"gradient_rounds": 3, **given}
 
     def on_federation_start(self, setup: Setup) -> None:
-        setup.check_client(self.client, self.key)
-        self._transfer = transfer_of(setup, training=False)
-        self._setup, self._public, self._observer = setup, self._transfer(setup.public(self.key)), Observer(setup)
+        most = min(self.max_clients, max(MOST_WEIGHTS // setup.layout.size, 1))
+        self._victims = Victims(setup, self.client, most, self.key)
+        self._setup, self._observer, self._transfer = setup, Observer(setup), transfer_of(setup, training=False)
+        self._public = self._transfer(setup.public(self.key))
         dense = Layers.of(ModelCopy(setup, setup.initial), self._public).dense
         self._attacker = UpdateAttacker(setup, self._public, dense[0] if dense else None)
-        self._evidence = Evidence()
-        self._targets: dict[tuple[int, ...], Targets] = {}
+        self._evidence: dict[int, Evidence] = {}
+        self._experiment: Experiment | None = None
+        self._uses_control: bool | None = None
+        self._control_state: dict[str, Any] = {}
 
     def on_mix(self, messages: list[Message], server: Server) -> None:
         self._observer.hold(messages)
 
     def on_receive(self, update: Message, server: Server) -> Observation | None:
-        return self._observer.update(update, server) if update.sender == self.client else None
+        is_victim = update.sender in self._victims.followed_with(server.cohort)
+        return self._observer.update(update, server) if is_victim else None
 
     def on_sum(self, total: MeanUpdate, server: Server) -> list[Observation]:
         seen = self._observer.hidden(total, server)
         return seen if len(seen) <= 1 + MOST_UNLABELLED else seen[:1]
 
+    def on_commit(self, commit: Commit) -> None:
+        self._victims.follow(commit.cohort)
+        self._evidence = {
+            site: own for site, own in self._evidence.items() if site in (COHORT, *self._victims.followed)
+        }
+
     def on_score(self, scoring: Scoring) -> None:
-        seen = [*scoring.notes.received.values(), *(scoring.notes.summed or [])]
-        if not seen and not scoring.last:
-            return
-        predicted = scoring.evaluator.predict(scoring.weights, self._public.head(2))
-        confidences = Confidences(self._setup, scoring.evaluator, classifies=predicted is not None)
-        targets_at = partial(self._targets_at, scoring, predicted is not None and predicted[1].ndim == 2)
-        everyone = range(len(scoring.data.clients))
-        targets = targets_at([self.client] if self._observer.sees_updates else everyone)
-        if self._evidence.fingerprint not in (None, targets.fingerprint):
-            self._evidence = Evidence()  # A Trainer that was resumed shows other examples first.
-        self._evidence.fingerprint = targets.fingerprint
-        if seen and len(targets.pair_clients) >= FEWEST:
-            in_full = self.gradient_rounds is None or self._evidence.rounds < self.gradient_rounds
-            stream = self._setup.streams.shared(f"{self.key} {scoring.round}") if in_full else None
-            self._attacker.study(
-                [part.to(self._setup.device) for part in seen], targets, self._evidence, confidences, stream
-            )
+        experiment = self._experiment = self._experiment or self._plan(scoring)
+        if self._uses_control:
+            # A Trainer's checkpoint under a guarantee holds no attack's state, so a resumed control run starts over.
+            while self._control_state.get("round", 0) < scoring.round:
+                self._control_state, notes = scoring.play_control(self._control_state, self)
+                self._study(experiment, notes, self._control_state["round"])
+        else:
+            self._study(experiment, scoring.notes, scoring.round)
         if scoring.last:
-            self._conclude(scoring, confidences, targets, targets_at(everyone))
+            self._conclude(scoring, experiment, self._control_state.get("weights", scoring.weights))
 
-    def _targets_at(self, scoring: Scoring, multilabel: bool, clients: Sequence[int]) -> Targets:
-        if tuple(clients) not in self._targets:
-            stream = self._setup.streams.shared(self.key)
-            targets = Targets.of(scoring.data, clients, self.examples, stream, multilabel=multilabel)
-            parts = [(client, self._transfer(samples)) for client, samples in targets.parts]
-            self._targets[tuple(clients)] = replace(targets, parts=parts)
-        return self._targets[tuple(clients)]
+    def _plan(self, scoring: Scoring) -> Experiment:
+        predicted = scoring.evaluator.predict(scoring.weights, self._public.head(2))
+        victims = self._victims.among(range(len(scoring.data.clients)))
+        experiment = Experiment(
+            key=self.key,
+            data=scoring.data,
+            attacker=self._attacker,
+            confidences=Confidences(self._setup, scoring.evaluator, classifies=predicted is not None),
+            transfer=self._transfer,
+            multilabel=predicted is not None and predicted[1].ndim == 2,
+            examples=self.examples,
+            examples_at_a_site=max(self.examples // len(victims), min(self.examples, FEWEST_AT_A_SITE)),
+            victims=len(victims),
+        )
+        if (control := scoring.control) is None:
+            self._uses_control = False
+            return experiment
+        if self._uses_control is None:
+            # A site's own test set is cut from its training set, and is augmented as that is.
+            dealt = [client for client in victims if client not in scoring.data.client_tests]
+            is_augmented = any(is_random(control.records[client]) for client in dealt)
+            self._uses_control = is_augmented or any(experiment.is_unlike(site) for site in (*victims, COHORT))
+        return experiment.on_control(control.data()) if self._uses_control else experiment
 
-    def _conclude(self, scoring: Scoring, confidences: Confidences, at_server: Targets, everyone: Targets) -> None:
-        if len(everyone.pair_clients) < FEWEST and len(at_server.pair_clients) < FEWEST:
-            return
-        streams = (self._setup.streams.shared(f"{self.key} {number}") for number in range(REFERENCE_MODELS))
-        references = [confidences.of(train_reference(self._setup, self._public, stream)) for stream in streams]
-        own = everyone.scores(confidences.of(scoring.weights))
-        blind = torch.stack([everyone.scores(reference) for reference in references])
-        final = {"loss": own, "calibrated": own - blind.mean(0), "rmia": confidences.rmia(own, blind)}
-        clients = range(len(scoring.data.clients))
-        views = [_view("global", everyone, final, blind.mean(0), clients)]
-        if scores := self._attacker.conclude(at_server, self._evidence):
-            name, blind = "update" if self._observer.sees_updates else "sum", at_server.scores(references[0])
-            # A released checkpoint does not say who took part.
-            took_part = self._evidence.examples or [self.client]
-            view = _view(name, at_server, scores, blind, took_part)
-            stream = self._setup.streams.shared(f"{self.key} on noise")
-            if (on_noise := self._attacker.on_noise(at_server, self._evidence, stream)) is not None:
-                view = replace(view, on_noise=at_server.split(on_noise, took_part))
-            views.append(view)
-        scoring.log("non_members", "own" if scoring.data.client_tests else "test set")
-        log_views(scoring, self._setup.ledger, self.key, [view for view in views if len(view.blind[0]) >= FEWEST])
+    def _study(self, experiment: Experiment, notes: Notes, number: int) -> None:
+        by_site = {COHORT: notes.summed} if notes.summed else {site: [seen] for site, seen in notes.received.items()}
+        for site, seen in by_site.items():
+            targets = experiment.targets(site)
+            if site not in self._evidence or self._evidence[site].fingerprint not in (None, targets.fingerprint):
+                self._evidence[site] = Evidence()  # A Trainer that was resumed shows other examples first.
+            evidence = self._evidence[site]
+            evidence.fingerprint = targets.fingerprint
+            if len(targets.pair_clients):
+                in_full = self.gradient_rounds is None or evidence.rounds < self.gradient_rounds
+                stream = self._setup.streams.shared(f"{self.key} {number}") if in_full else None
+                on_device = [part.to(self._setup.device) for part in seen]
+                self._attacker.study(on_device, targets, evidence, experiment.confidences, stream)
+
+    def _conclude(self, scoring: Scoring, experiment: Experiment, weights: Tensor) -> None:
+        names = {client: scoring.site_name(client) for client in self._victims.followed}
+        views = {"global": experiment.on_final_model(weights, names)}
+        if self._observer.sees_updates:
+            views["update"] = experiment.on_updates(self._evidence, names)
+        elif COHORT in self._evidence:
+            views["sum"] = experiment.on_sums(self._evidence[COHORT], names)
+        source = "own" if scoring.data.client_tests else "test set"
+        scoring.log("non_members", "control run" if self._uses_control else source)
+        log_views(scoring, None if self._uses_control else self._setup.ledger, self.key, views)
 
     def findings(self, metrics: Mapping[str, Any]) -> Iterable[Finding]:
         if "auc" not in metrics:
             yield Finding("Membership", f"Not tested: it needs the last round, and {FEWEST} members and non-members.")
             return
         verdict = "LEAKS." if metrics["leaks"] else "The attack failed here, which is no proof of privacy."
+        if not metrics["leaks"] and (reasons := [why for name, why in metrics.items() if name.endswith("/undecided")]):
+            verdict = f"Not tested: {reasons[0]}."
         whom = "patients" if metrics.get("unit") == "patient" else "examples"
         chance = f"chance: up to {metrics['auc_floor']:.2f}" if "auc_floor" in metrics else "chance: 0.50"
         yield Finding(
             "Membership",
-            f"{verdict} AUC {metrics['auc']:.2f} ({metrics['auc_low']:.2f} to {metrics['auc_high']:.2f}; {chance})."
+            f"{verdict} AUC {metrics['auc']:.2f} ({metrics['auc_low']:.2f} to {metrics['auc_high']:.2f}; {chance})"
+            f"{at_site(metrics)}{_in_control_run(metrics)}."
             f" It finds at least {metrics['tpr_at_1pct_fpr_low']:.1%} of training {whom} at 1% false alarms.",
         )
 
@@ -171,23 +207,38 @@ class MembershipInference(FederatedCallback):
             auc, low, high = (metrics[f"{view}/auc{end}"] for end in ("", "_low", "_high"))
             detail = f"AUC {auc:.2f} ({low:.2f} to {high:.2f})" + " from the sum" * (view == "sum")
             detail += ", by patient" * (metrics.get("unit") == "patient")
+            detail += at_site(metrics, f"{view}/site") + _in_control_run(metrics)
             verdict = Verdict.LEAKS if metrics[f"{view}/leaks"] else Verdict.NOT_BROKEN
-            if verdict is Verdict.LEAKS and metrics.get("non_members") == "test set" and auc < MOST_FROM_SOURCE:
-                detail += "; a test set from another source raises it too, which data.client_test_fraction rules out"
+            if reason := metrics.get(f"{view}/undecided"):
+                verdict, detail = Verdict.FAILED, f"{detail}; {reason}"
             found = result(verdict=verdict, amount=auc, floor=metrics.get(f"{view}/auc_floor", 0.5), detail=detail)
             yield with_refutation(found, metrics, f"{view}/")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"evidence": self._evidence.as_dict()}
+        return {
+            "victims": self._victims.state_dict(),
+            "sites": {site: evidence.as_dict() for site, evidence in self._evidence.items()},
+            "uses_control": self._uses_control,
+            "control": self._control_state,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if "evidence" in state_dict:
-            self._evidence = Evidence(**Evidence(**state_dict["evidence"]).as_dict())
-        elif state_dict["gains"]:
-            self._evidence = Evidence(totals={"confidence": torch.cat(state_dict["gains"]).double()})
+        self._victims.load_state_dict(state_dict.get("victims"))
+        self._uses_control, self._control_state = state_dict.get("uses_control", False), state_dict.get("control", {})
+        sites = state_dict.get("sites")
+        if sites is None:
+            sites = self._upgraded(state_dict)
+        self._evidence = {site: Evidence(**Evidence(**stored).as_dict()) for site, stored in sites.items()}
+
+    def _upgraded(self, state: Mapping[str, Any]) -> dict[int, Mapping[str, Any]]:
+        """Earlier releases stored what they had gathered about their one victim, or about the sum."""
+        victim = self._victims.client or 0
+        self._victims.follow([victim])
+        site = victim if self._observer.sees_updates else COHORT
+        if "evidence" in state:
+            return {site: state["evidence"]}
+        return {site: {"totals": {"confidence": torch.cat(state["gains"]).double()}}} if state["gains"] else {}
 
 
-def _view(name: str, targets: Targets, scores: Mapping[str, Tensor], blind: Tensor, clients: Collection[int]) -> View:
-    fitting = {score: values for score, values in scores.items() if values.shape == blind.shape}
-    split = {score: targets.split(values, clients) for score, values in fitting.items()}
-    return View(name, split, targets.split(blind, clients), targets.patients)
+def _in_control_run(metrics: Mapping[str, Any]) -> str:
+    return f", {IN_CONTROL_RUN}" if metrics.get("non_members") == "control run" else ""

@@ -107,14 +107,14 @@ class UpdateAttacker:
         scores = self._row_space(self._first_model, self._whitening, evidence.rows.cpu(), members, targets, None)
         return evidence.totals | {"row_space": scores}
 
-    def on_noise(self, targets: Targets, evidence: Evidence, stream: Stream) -> Tensor | None:
+    def on_noise(self, targets: Targets, stream: Stream) -> Tensor | None:
         """The row-space score of an update of pure noise. It is high for unusual inputs, such as augmented ones."""
-        if self.layer is None or not evidence.examples:
+        if self.layer is None:
             return None
         whitening = self._whitening or self._whitening_of(self.layer)
         weights = self.setup.layout.named(self.setup.initial)[self.layer.weight].cpu().double()
         rows = whitening(stream.normal_like(weights))
-        return self._row_space(self._first_model, whitening, rows, self._members(evidence), targets, None)
+        return self._row_space(self._first_model, whitening, rows, len(targets.pair_clients), targets, None)
 
     def _members(self, evidence: Evidence) -> int:
         return sum(min(used, self.setup.batchings[client].records) for client, used in evidence.examples.items())

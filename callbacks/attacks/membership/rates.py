@@ -3,7 +3,7 @@
 import math
 
 import torch
-from scipy.stats import norm
+from scipy.stats import mannwhitneyu, norm
 from torch import Tensor
 from torchmetrics.functional.classification import binary_auroc, binary_roc
 
@@ -48,6 +48,10 @@ def proven_rates(members: Tensor, others: Tensor, risk: float) -> list[tuple[flo
         )
         for count in passing
     ]
+
+
+def auc_of(members: Tensor, others: Tensor) -> float:
+    return float(mannwhitneyu(members, others, method="asymptotic").statistic) / (len(members) * len(others))
 
 
 def chance_auc(members: int, others: int, risk: float) -> float:

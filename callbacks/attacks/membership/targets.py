@@ -27,6 +27,7 @@ class Targets:
         parts: Each client's members, and then each one's non-members, beside the client's number.
         units: For each example in that order, the number of its record or patient. The members' come first.
         pair_clients: For each pair, the client.
+        other_ids: For each pair, a number for the non-member within the set that it was drawn from.
         patients: Whether the units are patients.
         fingerprint: The pairs' classes, which tell whether stored scores belong to these targets.
     """
@@ -34,6 +35,7 @@ class Targets:
     parts: list[tuple[int, Samples]]
     units: Tensor
     pair_clients: Tensor
+    other_ids: Tensor
     patients: bool
     fingerprint: str
 
@@ -42,16 +44,16 @@ class Targets:
         """A client's own test split is the fairest comparison. Without any, the global test set is dealt out."""
         own = [client for client in clients if client in data.client_tests]
         chosen = [(own or clients)[index] for index in stream.permutation(len(own or clients))[:most].tolist()]
-        known = [patients for samples in data.clients if (patients := samples.patients) is not None]
+        known = [patients for samples in data.clients if (patients := samples.people) is not None]
         trained = torch.cat(known) if len(known) == len(data.clients) else None
         pools = [data.client_tests[client] for client in chosen] if own else _dealt_out(data, len(chosen), stream)
         trained = trained if all(pool.patients is not None for pool in pools) else None
         share = math.ceil(most / len(chosen))
         sides: tuple[list, list] = ([], [])
-        sizes, pair_clients, classes = [], [], []
+        sizes, pair_clients, classes, other_ids = [], [], [], []
         for client, pool in zip(chosen, pools, strict=False):
-            if trained is not None and pool.patients is not None:
-                pool = pool.subset(torch.where(~torch.isin(pool.patients, trained))[0])
+            if trained is not None and pool.people is not None:
+                pool = pool.subset(torch.where(~torch.isin(pool.people, trained))[0])
             if not len(pool) or not len(data.clients[client]):
                 continue
             sets = data.clients[client], pool
@@ -64,10 +66,13 @@ class Targets:
             sizes += [len(pair[1]) for pair in pairs]
             pair_clients += [client] * len(pairs)
             classes += [pair[0] for pair in pairs]
+            ids = pool.people if trained is not None and pool.people is not None else pool.indices
+            other_ids += [int(ids[other[0]]) for _, _, other in pairs]
         return cls(
             parts=[(client, samples) for side in sides for client, samples in side if len(samples)],
             units=torch.arange(2 * len(sizes)).repeat_interleave(torch.tensor(sizes * 2, dtype=torch.long)),
             pair_clients=torch.tensor(pair_clients, dtype=torch.long),
+            other_ids=torch.tensor(other_ids, dtype=torch.long),
             patients=trained is not None,
             fingerprint=hashlib.blake2b(repr((classes, sizes)).encode(), digest_size=8).hexdigest(),
         )
@@ -79,6 +84,16 @@ class Targets:
             for client, samples in self.parts
         ]
         return torch.cat([torch.zeros(0, dtype=torch.float64), *parts]).nan_to_num()
+
+    def one_of_each_unit(self, most: int) -> tuple[list[Samples], list[Samples]]:
+        """The first example of each member and of each non-member, for up to so many pairs, evenly spread."""
+        places = [(samples, position) for _, samples in self.parts for position in range(len(samples))]
+        pairs, firsts = len(self.pair_clients), torch.searchsorted(self.units, torch.arange(2 * len(self.pair_clients)))
+        members, others = (
+            [places[row][0].subset(torch.tensor([places[row][1]])) for row in rows]
+            for rows in firsts.view(2, pairs)[:, :: math.ceil(pairs / most)].tolist()
+        )
+        return members, others
 
     def split(self, scores: Tensor, clients: Collection[int]) -> tuple[Tensor, Tensor]:
         """The mean score of each member and of each non-member, for the pairs at these clients."""

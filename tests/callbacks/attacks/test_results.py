@@ -41,10 +41,7 @@ def test_a_leak_of_two_examples_in_hundreds_does_not_read_as_zero():
 
 
 @pytest.mark.parametrize(("own", "non_members"), [(0, "test set"), (0.3, "own")])
-def test_a_weak_membership_leak_says_when_the_test_sets_source_may_explain_it(own, non_members):
+def test_membership_says_where_its_non_members_come_from(own, non_members):
     attack = c.MembershipInference(examples=20, gradient_rounds=0)
     data = digits(2, samples_per_client=60, client_test_fraction=own)
     assert fit(attack, data=data, rounds=1)[1].metrics["membership/non_members"] == non_members
-    metrics = {"global/leaks": 1, "global/auc": 0.6, "global/auc_low": 0.56, "global/auc_high": 0.64}
-    _, result = attack.attack_results(metrics | {"non_members": non_members})
-    assert result.verdict == Verdict.LEAKS and ("another source" in result.detail) == (not own)

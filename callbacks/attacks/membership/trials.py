@@ -1,0 +1,162 @@
+"""Holds each site's members and non-members, and turns the attackers' scores of them into trials."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from fl_lightning import FederatedData, Samples, inputs_of, isolated_globals
+from fl_lightning.callbacks.attacks.knowledge import is_random
+from fl_lightning.callbacks.attacks.membership.evidence import Evidence, UpdateAttacker
+from fl_lightning.callbacks.attacks.membership.final_model import REFERENCE_MODELS, Confidences, train_reference
+from fl_lightning.callbacks.attacks.membership.rates import auc_of, chance_auc
+from fl_lightning.callbacks.attacks.membership.report import Trial, pooled
+from fl_lightning.callbacks.attacks.membership.sources import are_unlike
+from fl_lightning.callbacks.attacks.membership.targets import Targets
+from fl_lightning.callbacks.attacks.scoring.candidates import COHORT
+from fl_lightning.callbacks.attacks.scoring.sites import TOGETHER
+
+MOST_DRAWS, MOST_DRAWN_BYTES = 4, 2**27
+UNLIKE_BY_CHANCE = 0.01
+"""The chance that members and non-members of one source are taken for unlike, at any of the sites."""
+
+
+@dataclass(kw_only=True)
+class Experiment:
+    """The scorer's side of the attack on one run. A site is a client's number, or `COHORT` for all of them.
+
+    Args:
+        key: The attack's, which names its random streams.
+        data: The run's.
+        attacker: Scores updates.
+        confidences: Scores a model.
+        transfer: Makes stored examples into what a validation step gets.
+        multilabel: Whether an example may have several classes.
+        examples: The most pairs of a member and a non-member, over all the sites.
+        examples_at_a_site: The most at one.
+        victims: How many sites are attacked at once.
+        is_control: Whether chance alone chose the non-members among the training records.
+    """
+
+    key: str
+    data: FederatedData
+    attacker: UpdateAttacker
+    confidences: Confidences
+    transfer: Callable[[Samples], Samples]
+    multilabel: bool
+    examples: int
+    examples_at_a_site: int
+    victims: int
+    is_control: bool = False
+    _targets: dict[int, Targets] = field(default_factory=dict, init=False)
+    _blind_aucs: dict[int, float | None] = field(default_factory=dict, init=False)
+
+    def on_control(self, data: FederatedData) -> Self:
+        """The same attack on a control run."""
+        return replace(self, data=data, is_control=True)
+
+    def targets(self, site: int) -> Targets:
+        site = 0 if len(self.data.clients) == 1 else site
+        if site not in self._targets:
+            streams = self.attacker.setup.streams
+            everyone, most = range(len(self.data.clients)), self.examples if site == COHORT else self.examples_at_a_site
+            # Sites that are attacked together draw other non-members from the test set.
+            stream = streams.shared(self.key, site if site != COHORT and self.victims > 1 else None)
+            with isolated_globals():
+                streams.seed_globals(self.key, site)
+                clients = everyone if site == COHORT else [site]
+                targets = Targets.of(self.data, clients, most, stream, multilabel=self.multilabel)
+                targets = _with_fixed_draws(targets)
+            parts = [(client, self.transfer(samples)) for client, samples in targets.parts]
+            self._targets[site] = replace(targets, parts=parts)
+        return self._targets[site]
+
+    def is_unlike(self, site: int) -> bool:
+        """Whether its members and non-members differ in more than their membership."""
+        return self._blind_auc(site) is not None
+
+    def on_final_model(self, weights: Tensor, names: Mapping[int, str]) -> list[Trial]:
+        def trial(site: int, name: str) -> Trial:
+            targets = self.targets(site)
+            own, blind = targets.scores(self.confidences.of(weights)), self._on_references(targets)
+            scores = {"loss": own, "calibrated": own - blind.mean(0), "rmia": self.confidences.rmia(own, blind)}
+            return self._trial(name, site, scores, range(len(self.data.clients)))
+
+        sites = {**names, COHORT: TOGETHER} if len(self.data.clients) > 1 else names
+        return [trial(site, name) for site, name in sites.items() if len(self.targets(site).pair_clients)]
+
+    def on_updates(self, evidence: Mapping[int, Evidence], names: Mapping[int, str]) -> list[Trial]:
+        trials = [
+            self._trial(name, site, self.attacker.conclude(self.targets(site), evidence[site]), [site])
+            for site, name in names.items()
+            if site in evidence
+        ]
+        return [*trials, pooled(trials)] if len(trials) > 1 else trials
+
+    def on_sums(self, evidence: Evidence, names: Mapping[int, str]) -> list[Trial]:
+        scores = self.attacker.conclude(self.targets(COHORT), evidence)
+        trials = [
+            replace(self._trial(name, COHORT, scores, [site]), blind_auc=self._blind_auc(site))
+            for site, name in names.items()
+        ]
+        # A released checkpoint does not say who took part.
+        took_part = evidence.examples or names
+        return [*trials, self._trial(TOGETHER, COHORT, scores, took_part)] if len(took_part) > 1 else trials
+
+    def _trial(self, name: str, site: int, scores: Mapping[str, Tensor], clients: Collection[int]) -> Trial:
+        targets = self.targets(site)
+        fitting = {score: values for score, values in scores.items() if values.shape == targets.units.shape}
+        shares_test_set = site != COHORT and site not in self.data.client_tests
+        return Trial(
+            site=name,
+            scores={score: targets.split(values, clients) for score, values in fitting.items()},
+            blind_auc=self._blind_auc(site),
+            patients=targets.patients,
+            shared_ids=targets.other_ids if shares_test_set else None,
+        )
+
+    def _blind_auc(self, site: int) -> float | None:
+        """For unlike sides, the highest AUC of the scores that hold no information on membership. None: alike."""
+        site = 0 if len(self.data.clients) == 1 else site
+        if self.is_control or (pairs := len(self.targets(site).pair_clients)) < 2:
+            return None
+        if site not in self._blind_aucs:
+            targets, everyone = self.targets(site), range(len(self.data.clients))
+            stream = self.attacker.setup.streams.shared(f"{self.key} on noise")
+            blind = [self._on_references(targets).mean(0), self.attacker.on_noise(targets, stream)]
+            aucs = [auc_of(*targets.split(scores, everyone)) for scores in blind if scores is not None]
+            highest = max(max(auc, 1 - auc) for auc in aucs)
+            # Half of the risk is the examples' own test's, and the rest is for two scores that may err either way.
+            risk = UNLIKE_BY_CHANCE / (self.victims + 1) / 2
+            is_unlike = highest > chance_auc(pairs, pairs, risk / 4) or are_unlike(targets, risk)
+            self._blind_aucs[site] = highest if is_unlike else None
+        return self._blind_aucs[site]
+
+    def _on_references(self, targets: Targets) -> Tensor:
+        return torch.stack([targets.scores(self.confidences.of(weights)) for weights in self._references])
+
+    @cached_property
+    def _references(self) -> list[Tensor]:
+        """They are the same whichever round first needs them, as a resumed run's must be."""
+        setup = self.attacker.setup
+        with isolated_globals():
+            setup.streams.seed_globals(f"{self.key} references", device=setup.device)
+            streams = (setup.streams.shared(f"{self.key} {number}") for number in range(REFERENCE_MODELS))
+            return [train_reference(setup, self.attacker.public, stream) for stream in streams]
+
+
+def _with_fixed_draws(targets: Targets) -> Targets:
+    """Each augmented example in several versions, whose scores are averaged, as far as memory allows.
+
+    They are drawn once: a score compares a loss under two models, and a new draw between them would drown that.
+    """
+    if not any(is_random(samples) for _, samples in targets.parts):
+        return targets
+    size = inputs_of(targets.parts[0][1].head(1).whole()).nbytes * len(targets.units)
+    if not (draws := min(MOST_DRAWN_BYTES // size, MOST_DRAWS)):
+        return targets
+    parts = [(client, own.fetch(torch.arange(len(own)).repeat_interleave(draws))) for client, own in targets.parts]
+    return replace(targets, parts=parts, units=targets.units.repeat_interleave(draws))
