@@ -35,7 +35,8 @@ def check_frame(frame: bytes, width: int, height: int, *, may_be_smaller: bool =
 def _stated_sizes(frame: bytes) -> Iterator[Size]:
     if frame.startswith(PNG_START):
         if frame[12:16] == b"IHDR":
-            yield *struct.unpack_from(">II", frame, 16), 1
+            width, height = struct.unpack_from(">II", frame, 16)
+            yield width, height, 1
     elif frame.startswith(JPEG_2000_START):
         yield _jpeg_2000_size(frame, 0)
     elif frame[4:8] == b"jP  ":
