@@ -50,7 +50,8 @@ def by_product(module, records, way, *others, collate=default_collate, clip=0.3,
     loader = DataLoader(records, batch_size=len(records), collate_fn=collate)
     callbacks = [*others, DPSGD(noise_multiplier=0, clip=clip, **options)]
     if way == "federation":
-        Federation(rounds=1, epochs=steps, batch_size=len(records), callbacks=callbacks).fit(module, [loader])
+        work = {"epochs": steps, "batch_size": len(records)}
+        Federation(rounds=1, callbacks=callbacks, secure_noise=False, **work).fit(module, [loader])
     else:
         quiet_trainer(*callbacks, max_epochs=steps).fit(module, DPSGD.poisson(loader) if way == "poisson" else loader)
     return parameters(module)

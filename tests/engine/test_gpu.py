@@ -4,6 +4,7 @@ from lightning.fabric import Fabric
 
 from fl_lightning import callbacks as c
 from fl_lightning.datamodules import NamedDataModule
+from fl_lightning.engine.api.randomness import SecretStream
 from helpers import classifier, fit, weights
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
@@ -36,3 +37,9 @@ def test_the_private_defences_run_on_a_gpu():
         c.CanaryAudit(unit="record"),
     )
     assert on_gpu(*callbacks)[1].metrics["canary/epsilon_lower_bound"] < 1
+
+
+def test_secret_noise_on_a_gpu_is_that_of_the_cpu():
+    values = torch.randn(1001)
+    on_cpu, on_gpu = (SecretStream(bytes(32)).add_noise(own, 1.0) for own in (values, values.cuda()))
+    assert torch.allclose(on_gpu.cpu(), on_cpu, atol=2**-11)

@@ -64,11 +64,17 @@ def federated(device, callbacks, module=classifier, data=few_digits, resumes=Tru
     for rounds in (1, 2) if resumes else (2,):
         made, resume = callbacks(), "checkpoint" if resumes and rounds == 2 else None
         USED.update(type(callback).__name__ for callback in made)
-        run = {"rounds": rounds, "checkpoint": "checkpoint", "batch_size": 8} | options
+        run = {"rounds": rounds, "checkpoint": "checkpoint", "batch_size": 8, "secure_noise": False} | options
         trained, federation = module(), Federation(callbacks=made, fabric=fabric_on(device), **run)
         outcome = federation.fit(trained, data(precise_device(device)), resume=resume)
     assert trained.device == device
     return weights(trained), outcome.metrics | {"engine": outcome.engine}
+
+
+def with_secret_noise(device):
+    """Under one key, so that both devices draw the same."""
+    with mock.patch("secrets.token_bytes", bytes):
+        return federated(device, lambda: [c.DPSGD(noise_multiplier=1), c.SecureAggregation()], secure_noise=True)
 
 
 def own_module(device, network, callbacks=list, **options):
@@ -157,6 +163,7 @@ AMONG_CLIENTS = {
     "examples": lambda: [example("scaffold.py", "Scaffold"), example("median.py", "CoordinateMedian")],
 }
 CASES = {
+    "secret noise": with_secret_noise,
     **{name: partial(federated, callbacks=made) for name, made in (CALLBACKS | AMONG_CLIENTS).items()},
     **{f"trainer, {name}": partial(under_a_trainer, callbacks=made) for name, made in CALLBACKS.items()},
     "trainer, dropout": partial(

@@ -62,7 +62,7 @@ def check_all(devices):
             *more,
         )
         loader = c.DPSGD.poisson(DataLoader(TRAIN, batch_size=32 // devices))
-        return run(c.TrainerBridge(seed=0), *callbacks, loader=loader, **options)
+        return run(c.TrainerBridge(seed=0, private_checkpoints=True), *callbacks, loader=loader, **options)
 
     halfway = ModelCheckpoint(".", "after-{epoch}", save_top_k=-1, save_on_train_epoch_end=True)
     whole, expected = everything(halfway, epochs=4, enable_checkpointing=True)

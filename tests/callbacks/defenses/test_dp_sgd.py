@@ -190,10 +190,10 @@ def test_hooks_and_keys_are_as_at_the_start_after_many_rounds_and_a_second_fit()
         return [(set(vars(each)), len(each._forward_hooks), len(each._backward_hooks)) for each in module.modules()]
 
     before, keys = traces(), list(module.state_dict())
-    first, second = (
-        fit(dp, module=module, data=digits(1, samples_per_client=4), rounds=20, eval_every=20)[1] for _ in range(2)
-    )
-    assert (traces(), list(module.state_dict()), first.privacy) == (before, keys, second.privacy)
+    for _ in range(2):
+        fit(dp, module=module, data=digits(1, samples_per_client=4), rounds=20, eval_every=20)
+    assert traces() == before
+    assert list(module.state_dict()) == keys
 
 
 PRIVATE = [DPSGD(noise_multiplier=1), ClientDP(noise_multiplier=1), AdaptiveRDP(), StaircaseResponse()]

@@ -183,7 +183,10 @@ class Transfers(Stranger):
         (with_step(lambda m, x, y: F.cross_entropy(m(x), y[:, None].squeeze())), Stranger),
         (with_step(lambda m, x, y: F.cross_entropy(m(x), y[:, None].squeeze(), reduction="sum")), Stranger),
         (with_step(lambda m, x, y: F.cross_entropy(m(x), y, torch.tensor([1.0, 9, 1]), reduction="none").mean()), None),
-        (with_step(lambda m, x, y: F.cross_entropy(m(x), y, reduction="sum") + m.head.bias.abs().sum()), None),
+        (
+            with_step(lambda m, x, y: F.cross_entropy(m(x), y, reduction="sum") + m.head.bias.abs().sum()),
+            with_step(lambda m, x, y: F.cross_entropy(m(x), y) + m.head.bias.abs().sum() / len(ROWS)),
+        ),
     ],
 )
 def test_ordinary_steps_match_the_loop(make, reference, way):

@@ -87,16 +87,17 @@ def test_the_error_follows_theorem_2():
 
 
 def test_under_flip_a_miss_repeats_a_share_of_the_last_guess():
-    eavesdropper, spy = Eavesdropper(gamma=0.5, forgetting=0.3, strategies=["informed", "hold"]), Spy()
+    eavesdropper, spy = Eavesdropper(client=0, gamma=0.5, forgetting=0.3, strategies=["informed", "hold"]), Spy()
     fit(eavesdropper, spy, rounds=10)
     estimate, guess, kinds = spy.rounds[0].records[0]["trained"], 0, set()
-    assert torch.equal(eavesdropper.estimates["hold"], estimate)
+    assert torch.equal(eavesdropper.tracks[0].estimates["hold"], estimate)
     for number, notes in enumerate(spy.rounds[1:], 2):
         luck = Streams(0, number).shared("tap eavesdropper", 0).uniform(1)
         guess = notes.records[0]["increment"] if luck < 0.5 else 0.3 * guess
         estimate = estimate + guess
         kinds.add(bool(luck < 0.5))
-    assert kinds == {True, False} and torch.allclose(eavesdropper.estimates["informed"], estimate, atol=1e-6)
+    assert kinds == {True, False}
+    assert torch.allclose(eavesdropper.tracks[0].estimates["informed"], estimate, atol=1e-6)
 
 
 @pytest.mark.parametrize("protocol", ["flip", "flop"])

@@ -67,14 +67,16 @@ def test_a_collate_function_that_mixes_records_cannot_carry_one_into_the_others(
 
 
 def test_dropout_is_drawn_for_each_record_and_under_secure_noise_follows_no_seed():
-    def trained(**options):
+    def trained(secure_noise=False, noise=0):
         module = RandomModule(["dropout"], "tuple", tied=False, sparse=False, reduction="mean")
         records = [(torch.tensor([1, 2, 3]), torch.tensor(0)) for _ in range(6)]
         loader = torch.utils.data.DataLoader(records, collate_fn=FORMS["tuple"][0])
-        Federation(rounds=1, callbacks=[DPSGD(noise_multiplier=0, clip=1e-2)], **options).fit(module, [loader])
+        dp = DPSGD(noise_multiplier=noise, clip=1e-2)
+        Federation(rounds=1, callbacks=[dp], secure_noise=secure_noise).fit(module, [loader])
         return parameters(module)
 
     start = parameters(RandomModule(["dropout"], "tuple", tied=False, sparse=False, reduction="mean"))
     assert torch.equal(trained(), trained())
     assert float((trained() - start).norm()) < 0.99 * LR * 1e-2
-    assert not torch.equal(trained(secure_noise=True), trained(secure_noise=True))
+    # Noise this small moves no weight by as much as other masks do.
+    assert float((trained(True, 1e-6) - trained(True, 1e-6)).norm()) > 1e-5

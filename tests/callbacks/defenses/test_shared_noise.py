@@ -181,7 +181,9 @@ def test_a_blank_update_does_not_vote():
 def test_an_adaptive_clip_resumes_bit_for_bit(tmp_path):
     def run(rounds, **options):
         module, dp = Plain(), ClientDP(noise_multiplier=0.1, clip_quantile=0.3)
-        federation = Federation(rounds=rounds, callbacks=[dp], checkpoint=tmp_path / f"{rounds}.ckpt")
+        federation = Federation(
+            rounds=rounds, callbacks=[dp], checkpoint=tmp_path / f"{rounds}.ckpt", secure_noise=False
+        )
         federation.fit(module, digits(samples_per_client=8), **options)
         return weights(module)
 
