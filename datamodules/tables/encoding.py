@@ -22,6 +22,7 @@ class Value:
     category: str
     number: float | None
     unit: str = ""
+    written: str = ""
 
     @property
     def key(self) -> str:
@@ -70,7 +71,7 @@ class Feature:
             return [0.0, *mark]
         if value.number is None or (self.unit is not None and value.unit not in ("", self.unit)):
             raise ValueError(
-                f"'{value.category}' in column '{self.name}' is no number{f' of {self.unit}' if self.unit else ''};"
+                f"'{value.written}' in column '{self.name}' is no number{f' of {self.unit}' if self.unit else ''};"
                 " mend it, or list the column in data.categorical or data.ignore"
             )
         standardized = (value.number - self.mean) / self.spread

@@ -106,7 +106,7 @@ class FeatureRows:
         may_be_numbers = {name for name in undeclared if column_key(name) not in categorical}
         if columns := [column for column, name in enumerate(self.names) if name in may_be_numbers]:
             numbers = np.array([_as_number(value) for value in self.values])
-            found = scales(torch.from_numpy(numbers[self.codes[np.ix_(rows.numpy(), columns)]]), sums)
+            found = scales(torch.from_numpy(numbers[self.codes[rows.numpy()][:, columns]]), sums)
             for place in torch.where(~found.surely_text)[0].tolist():
                 name = self.names[columns[place]]
                 number = Feature(name=name, mean=float(found.centres[place]), spread=float(found.spreads[place]))
@@ -134,7 +134,7 @@ class FeatureRows:
                 try:
                     encoded[place] = feature.encode(self.values[distinct[place]])
                 except ValueError as error:
-                    raise UserError(f"{self.origins[rows[firsts[place]]]}: {error}") from error
+                    raise UserError(f"{self.origins[int(rows[firsts[place]])]}: {error}") from error
             if start + feature.width <= inputs.shape[1]:
                 inputs[:, start : start + feature.width] = encoded[places]
             else:
@@ -161,8 +161,8 @@ def _value(cell: str, mark: str | None) -> Value | None:
         return None
     amount, unit = cells.with_unit(cell)
     if (number := cells.number(amount, mark)) is None:
-        return Value(folded(cell), None)
-    return Value(f"{number:.12g} {folded(unit)}".strip(), number, folded(unit))
+        return Value(folded(cell), None, written=cell)
+    return Value(f"{number:.12g} {folded(unit)}".strip(), number, folded(unit), cell)
 
 
 def _as_number(value: Value | None) -> float:
