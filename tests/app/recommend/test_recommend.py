@@ -14,6 +14,7 @@ from fl_lightning.app.recommend.search import Goal, Search
 from fl_lightning.app.reports.quality import HeldOut
 from fl_lightning.app.search import runs
 from fl_lightning.app.search.tuner import Tuner
+from fl_lightning.errors import UserError
 
 SITES = ("<b>North", "South")
 OPTIONS = "data.name=table", "data.root=clinic.csv", "federation.rounds=4", "wandb.mode=disabled", "output_dir=out"
@@ -124,3 +125,14 @@ def test_with_no_limit_the_smallest_epsilon_that_holds_wins():
 )
 def test_a_constant_answer_is_never_good_enough(metrics, expected):
     assert Goal([], {}, HeldOut(1000, 1000, (900, 100))).is_met(metrics) is expected
+
+
+@pytest.mark.parametrize(("given", "expected"), [("none", "held_out"), ("all", "all")])
+def test_public_validation_declares_the_held_out_examples_public(cli, monkeypatch, given, expected):
+    def stop(self, config, *asked):
+        raise UserError(f"public is {config.data.public}")
+
+    write_clinic()
+    monkeypatch.setattr(Recommender, "__init__", stop)
+    asked = "--require", "epsilon<=3", "--public-validation", f"data.public={given}"
+    assert f"public is {expected}" in cli("recommend", *OPTIONS, *asked)[1]
