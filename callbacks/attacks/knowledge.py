@@ -24,6 +24,7 @@ WHITENING_FLOOR = 0.2
 """Added to each direction's public variance, as a share of the mean variance."""
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 REDRAWN = 16
+VALUES_AT_ONCE = 2**20
 MOST_STEPS = 200
 """The most steps of an optimizer that are played through."""
 
@@ -191,6 +192,14 @@ def decay_of(optimizer: torch.optim.Optimizer, weights: Tensor, steps: int) -> T
         return still
     move = _move(optimizer, weights.double(), lambda step: still.clone(), steps)
     return still if move is None else move * max(steps / MOST_STEPS, 1)
+
+
+def without_decay(increment: Tensor, optimizer: torch.optim.Optimizer, weights: Tensor, steps: int) -> Tensor:
+    """What the gradients added to these weights, in float64. In pieces, since the optimizer's twin has state."""
+    moved = increment.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
+    for piece, own in zip(moved.view(-1).split(VALUES_AT_ONCE), weights.flatten().split(VALUES_AT_ONCE), strict=True):
+        piece -= decay_of(optimizer, own, steps).to(piece)
+    return moved
 
 
 def _move(

@@ -52,6 +52,12 @@ class Layers:
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (weight := model.name_of(layer.weight)):
                 embeddings[name] = weight
         if examples is None:
+            # A layer that scores the whole vocabulary gets a row for each token.
+            vocabularies = {model.module.get_submodule(name).num_embeddings for name in embeddings}
+            for name, own in list(dense.items()):
+                outputs, inputs = model.trained[own.weight].shape
+                if outputs in vocabularies and outputs > inputs:
+                    del dense[name]
             return cls(tuple(dense.values()), bool(dense), embeddings)
         batch, count = examples.head(PROBED_EXAMPLES).whole(), min(len(examples), PROBED_EXAMPLES)
         calls = model.trace(batch, [*dense, *embeddings])

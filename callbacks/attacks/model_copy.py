@@ -40,7 +40,8 @@ class ModelCopy:
         self, setup: Setup, weights: Tensor, public: Samples | None = None, *, as_trained: bool = False
     ) -> None:
         self.device, self.dtype = setup.device, setup.initial.dtype
-        self.module = setup.build(setup.layout.repair(weights.to(setup.initial, copy=True)))
+        repaired = setup.layout.repair(weights.to(setup.initial, copy=bool(setup.layout.buffers)))
+        self.module = setup.build(repaired)
         self.trained = {name: tensor for name, tensor in self.module.named_parameters() if tensor.requires_grad}
         if as_trained:
             return

@@ -18,7 +18,7 @@ class Observation:
     """An increment of the model, and what is public about how it was made.
 
     Args:
-        increment: Parameters and buffers, in the global model's layout.
+        increment: Parameters and buffers, in the global model's layout, and as precise as they arrived.
         weights: The model that the clients started from, as far as the adversary knows it.
         clients: Whose examples may be in it.
         examples: How many different examples that is, or their expected number.
@@ -92,7 +92,7 @@ class Observer:
     ) -> Observation:
         works = [self.setup.batchings[client] for client in clients]
         return Observation(
-            increment=increment.double().nan_to_num(0, 0, 0),
+            increment=increment if _is_finite(increment) else increment.nan_to_num(0, 0, 0),
             weights=weights,
             clients=tuple(clients),
             examples=sum(map(examples_in, works)),
@@ -115,6 +115,11 @@ class Observer:
         shares = {server.share(client) for client in server.cohort}
         increments = [min((slope * part / share + offset - base for share in shares), key=torch.norm) for part in parts]
         return [torch.cat([increment, mean[size:]]) for increment in increments]
+
+
+def _is_finite(values: Tensor) -> bool:
+    """Without a mask as long as the model."""
+    return all(bound.isfinite() for bound in values.aminmax())
 
 
 def _hold_whole_pieces(parts: Sequence[Tensor]) -> bool:

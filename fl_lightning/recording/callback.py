@@ -36,7 +36,11 @@ class RecordUpdates(FederatedCallback):
 
     def on_federation_start(self, setup: Setup) -> None:
         self._setup, self._recorder = setup, Recorder(self.folder)
-        self._fixed = copied(setup.architecture.state_dict())
+        state, shared = setup.architecture.state_dict(), setup.layout.named(setup.initial)
+        fixed = {name: tensor for name, tensor in state.items() if name not in shared}
+        # In the state dict's order. What the layout holds is replaced in each round, and needs no copy.
+        kept = shared | (copied(fixed) if any(map(torch.is_tensor, fixed.values())) else {})
+        self._fixed = {name: kept[name] for name in state if name in kept}
         self._taken = any(self._recorder.folder.glob("round_*"))
 
     def on_resume(self, setup: Setup) -> None:
@@ -74,7 +78,7 @@ class RecordUpdates(FederatedCallback):
         self._recorder.keep_only(commit.round, map(str, commit.cohort))
 
     def _state(self, vector: Tensor, turn: Turn) -> State:
-        return copied(self._setup.layout.named(vector[turn.layout.injected_size :]))
+        return self._setup.layout.named(vector[turn.layout.injected_size :].cpu())
 
     def attack_results(self, metrics: Mapping[str, Any]) -> Iterable[AttackResult]:
         return ()

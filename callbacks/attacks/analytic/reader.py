@@ -10,7 +10,7 @@ from torch import Tensor
 from fl_lightning import Samples, Setup, Stream, labels_of, preview_optimizer
 from fl_lightning.callbacks.attacks.analytic import components, labels, rows, sparsity, tokens
 from fl_lightning.callbacks.attacks.analytic.labels import ClassCounts
-from fl_lightning.callbacks.attacks.knowledge import Response, decay_of, steady_gain
+from fl_lightning.callbacks.attacks.knowledge import Response, steady_gain, without_decay
 from fl_lightning.callbacks.attacks.layers import PROBED_EXAMPLES, Dense, Layers, labels_for
 from fl_lightning.callbacks.attacks.model_copy import BATCH_SIZE, ModelCopy
 from fl_lightning.callbacks.attacks.observations import Observation
@@ -61,8 +61,11 @@ class UpdateReader:
     def read(self, seen: Observation, stream: Stream) -> Reading:
         model = ModelCopy(self.setup, seen.typical_weights, self.public)
         optimizer = preview_optimizer(model.module, seen.work)[0]
-        increment = seen.increment - decay_of(optimizer, seen.weights, seen.work.steps).to(seen.increment)
-        named, found = self.setup.layout.named(increment), {}
+        increments, weights = map(self.setup.layout.named, (seen.increment, seen.weights))
+        ends = self.layers.dense[:1] + self.layers.dense[-1:]
+        names = {name for layer in ends for name in (layer.weight, layer.bias) if name}
+        named = {name: without_decay(increments[name], optimizer, weights[name], seen.work.steps) for name in names}
+        found = {}
         if self.layers.dense:
             found = self._inputs(model, seen, named, stream, signs=Response.of(optimizer, 1).shows_signs)
         if self.layers.classifies:
@@ -71,7 +74,7 @@ class UpdateReader:
             source=seen.source,
             clients=seen.clients,
             weights=seen.typical_weights.cpu(),
-            tokens=self._tokens(seen, named, decayed=bool(optimizer.param_groups[0].get("weight_decay"))),
+            tokens=self._tokens(seen, optimizer),
             **found,
         )
 
@@ -139,11 +142,13 @@ class UpdateReader:
         parts = parts or predicted(public.head(PROBED_EXAMPLES).whole())
         return labels.PublicPredictions(*map(torch.cat, zip(*parts, strict=True)))
 
-    def _tokens(self, seen: Observation, named: dict[str, Tensor], *, decayed: bool) -> dict[str, Tensor]:
-        weights, found = self.setup.layout.named(seen.weights), {}
+    def _tokens(self, seen: Observation, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+        increments, weights = map(self.setup.layout.named, (seen.increment, seen.weights))
+        decayed, found = bool(optimizer.param_groups[0].get("weight_decay")), {}
         for name, weight in self.layers.embeddings.items():
             # Subtracting the decay, or a broadcast from a sum of whole models, leaves rounding errors.
             precision = torch.finfo(seen.weights.dtype).eps * math.sqrt(seen.work.steps) if decayed else 1e-9
             rounding = precision * float(weights[weight].square().mean().sqrt()) if decayed else precision
-            found[name] = tokens.used_rows(named[weight].cpu(), rounding)
+            update = without_decay(increments[weight].cpu(), optimizer, weights[weight].cpu(), seen.work.steps)
+            found[name] = tokens.used_rows(update, rounding)
         return found

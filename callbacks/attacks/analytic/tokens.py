@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 STANDS_OUT = 5.0
+MOST_VALUES = 2**21
+"""So many are worked on at once, since an embedding can be half of a model."""
 
 
 def used_rows(update: Tensor, rounding: float) -> Tensor:
@@ -14,8 +16,9 @@ def used_rows(update: Tensor, rounding: float) -> Tensor:
         rounding: The most that rounding leaves in a row that got no gradient.
     """
     # A quantizer has no level at zero, so it turns an idle row into a constant one.
-    offset = update.median() if update.count_nonzero() == update.numel() else 0
-    sizes = (update - offset).square().mean(1).sqrt()
+    offset = update[:, :: -(-update.numel() // MOST_VALUES)].median() if update.all() else 0
+    parts = update.split(max(MOST_VALUES // update.shape[1], 1))
+    sizes = torch.cat([(part - offset).square().mean(1).sqrt() for part in parts])
     idle = sizes <= rounding
     if idle.any():
         return ~idle

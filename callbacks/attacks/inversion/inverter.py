@@ -31,7 +31,7 @@ from fl_lightning.callbacks.attacks.inversion.gradient_matching import Fit, Imag
 from fl_lightning.callbacks.attacks.inversion.local_training import LocalTraining, Traces
 from fl_lightning.callbacks.attacks.inversion.signature import Signature
 from fl_lightning.callbacks.attacks.inversion.soft_gates import SoftGates
-from fl_lightning.callbacks.attacks.knowledge import PixelRange, Response, decay_of
+from fl_lightning.callbacks.attacks.knowledge import PixelRange, Response, without_decay
 from fl_lightning.callbacks.attacks.layers import CopiedInputs
 from fl_lightning.callbacks.attacks.model_copy import ModelCopy
 from fl_lightning.callbacks.attacks.observations import Observation
@@ -156,7 +156,7 @@ class Inverter:
 
     def _observed_gradients(self, model: ModelCopy, seen: Observation) -> dict[str, Tensor]:
         optimizer = preview_optimizer(model.module, seen.work)[0]
-        increment = seen.increment - decay_of(optimizer, seen.weights, seen.work.steps).to(seen.increment)
+        increment = without_decay(seen.increment, optimizer, seen.weights, seen.work.steps)
         gradient = -increment / (Response.of(optimizer, 1).gain * seen.work.steps)
         named = self.setup.layout.named(gradient.to(self.setup.initial))
         return {name: named[name] for name in model.trained}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fl_lightning import Samples, Setup, Stream, preview_optimizer
-from fl_lightning.callbacks.attacks.knowledge import Response, Whitening, decay_of
+from fl_lightning.callbacks.attacks.knowledge import Response, Whitening, without_decay
 from fl_lightning.callbacks.attacks.layers import Dense
 from fl_lightning.callbacks.attacks.membership import updates
 from fl_lightning.callbacks.attacks.membership.final_model import Confidences
@@ -90,7 +90,7 @@ class UpdateAttacker:
         if stream is None:
             return
         model = ModelCopy(self.setup, whole.typical_weights, self.public)
-        increments = [part.increment for part in seen[1:] or seen]
+        increments = [part.increment.double() for part in seen[1:] or seen]
         signs = Response.of(preview_optimizer(model.module, whole.work)[0], 1).shows_signs
         score = updates.whitened_gradient(model, self.public, increments, stream, signs=signs)
         evidence.add("gradient", targets.scores(score, clients))
@@ -138,7 +138,7 @@ class UpdateAttacker:
         increment, weights = (
             self.setup.layout.named(part)[self.layer.weight] for part in (seen.increment, seen.weights)
         )
-        rows = increment.cpu().double() - decay_of(optimizer, weights.cpu(), seen.work.steps)
+        rows = without_decay(increment.cpu(), optimizer, weights.cpu(), seen.work.steps)
         # Late rounds' small updates say as much as the first ones.
         return rows / rows.norm().clamp(min=1e-300)
 

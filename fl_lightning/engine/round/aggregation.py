@@ -1,5 +1,6 @@
 """The server's routes to the mean: decode each message and add, add the messages and decode, or apply a rule."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from fl_lightning.engine.api.views import Notes, Server, Turn
 from fl_lightning.engine.processes import Processes, on_cpu
 from fl_lightning.engine.round.composition import Composition
 from fl_lightning.errors import UserError
+
+VALUES_AT_ONCE = 2**22
 
 Slot = tuple[Layout, str]
 """A running sum's layout, and what it adds up: `increments`, `hidden` or `modular` messages, or `broadcasts`."""
@@ -89,12 +92,13 @@ class Aggregator:
         client, message, broadcast = arrival
         if not self.hidden:
             # Rounded to the model's dtype and weighted by a whole number, terms add up exactly in any order.
-            self._running((message.layout, "increments")).add_(self._receive(arrival), alpha=self.server.counts[client])
+            increment = self._receive(arrival)
+            _add(self._running((message.layout, "increments")), increment, self.server.counts[client])
             return
         share, kind = self.server.share(client), "modular" if message.modular else "hidden"
-        self._running((message.layout, kind)).add_(message.vector(), alpha=1 if message.weighted else share)
+        _add(self._running((message.layout, kind)), message.vector(), 1 if message.weighted else share)
         if broadcast is not None:
-            self._running((message.layout, "broadcasts")).add_(broadcast, alpha=share)
+            _add(self._running((message.layout, "broadcasts")), broadcast, share)
 
     def _receive(self, arrival: Arrival) -> Tensor:
         """One client's increment, after the callbacks have decoded and seen it."""
@@ -119,7 +123,7 @@ class Aggregator:
         increment = rule.on_aggregate(torch.stack([self._receive(arrival).double() for arrival in cohort]), self.server)
         if not isinstance(increment, Tensor) or increment.shape != (layout.size,):
             raise UserError(f"{rule.key}: on_aggregate must return one tensor of shape ({layout.size},)")
-        return layout, increment.double()
+        return layout, increment.to(torch.float64, copy=True)
 
     def _weighted_means(self) -> list[tuple[Layout, Tensor]]:
         """The part of the mean that the clients of each layout make up."""
@@ -139,10 +143,10 @@ class Aggregator:
         return message.vector() - self.sums.get((layout, "broadcasts"), 0)
 
     def _mean_update(self, parts: list[tuple[Layout, Tensor]]) -> MeanUpdate:
-        mean = self.server.weights.new_zeros(self.setup.layout.size, dtype=torch.float64)
+        terms = [part[layout.injected_size :].double() for layout, part in parts]
+        mean = reduce(torch.add, terms or [self.server.weights.new_zeros(self.setup.layout.size, dtype=torch.float64)])
         injected: dict[str, Tensor] = {}
         for layout, part in parts:
-            mean += part[layout.injected_size :]
             views = layout.named(part) if layout.injected else {}
             injected |= {name: injected.get(name, 0) + views[name] for name, _ in layout.injected}
         extras = {
@@ -157,3 +161,10 @@ class Aggregator:
             dtype = torch.int64 if slot[1] == "modular" else torch.float64
             self.sums[slot] = self.server.weights.new_zeros(slot[0].size, dtype=dtype)
         return self.sums[slot]
+
+
+def _add(total: Tensor, term: Tensor, weight: float) -> None:
+    """In pieces on the CPU, which would first copy the whole term into the total's dtype."""
+    size = VALUES_AT_ONCE if total.is_cpu else len(total)
+    for piece, added in zip(total.split(size), term.split(size), strict=True):
+        piece.add_(added, alpha=weight)

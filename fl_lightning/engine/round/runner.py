@@ -41,6 +41,7 @@ class RoundRunner:
                 receipts[turn.client] = self._note_turn(turn, message, notes)
                 self._observe_wire(turn.client, message, server, notes)
                 aggregator.add(turn, message)  # mix, decode
+                del turn, message  # each holds a copy of the model
         mean = aggregator.finish()
         receipts = self._gather(receipts, notes)
         self._observe_mean(mean, server, notes)

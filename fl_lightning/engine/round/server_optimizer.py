@@ -15,7 +15,8 @@ class ServerOptimizer:
 
     def __init__(self, options: FederationOptions, layout: Layout, device: torch.device) -> None:
         self.layout = layout
-        self.parameters = torch.zeros(layout.trained_size, dtype=torch.float64, device=device)
+        self.parameters = torch.zeros(0, dtype=torch.float64, device=device)
+        """Filled only during a step, since it is twice the size of the model."""
         self.optimizer: torch.optim.Optimizer
         if options.aggregator == "fedadam":
             betas = (options.server_momentum, 0.99)
@@ -29,11 +30,14 @@ class ServerOptimizer:
         if not mean.clients and not mean.values.any():
             return weights
         split = self.layout.trained_size
-        self.parameters.copy_(weights[:split])
-        self.parameters.grad = -mean.values
+        self.parameters.data = weights[:split].to(self.parameters, copy=True)
+        gradient = self.parameters.grad = mean.values.contiguous().neg_()  # in place, to spare a copy
         self.optimizer.step()
-        self.parameters.grad = None
-        return self.layout.repair(torch.cat([self.parameters, weights[split:] + mean.buffers]).to(weights.dtype))
+        gradient.neg_()
+        stepped = torch.empty_like(weights)
+        stepped[:split], stepped[split:] = self.parameters, weights[split:] + mean.buffers
+        self.parameters.grad, self.parameters.data = None, self.parameters.new_zeros(0)
+        return self.layout.repair(stepped)
 
     def state_dict(self) -> dict[int, Any]:
         return self.optimizer.state_dict()["state"]
