@@ -15,7 +15,7 @@ from fl_lightning import (
     Scoring,
     leakage,
 )
-from fl_lightning.callbacks.attacks.knowledge import PixelRange
+from fl_lightning.callbacks.attacks.knowledge import PixelRange, is_random
 from fl_lightning.leakage.matching import DECOYS
 
 SPREADS = 8
@@ -101,6 +101,7 @@ class Matched:
         lookalikes: How many of the records resemble another one more than any decoy.
         floor: The chance that guesses without information pick it out.
         floor_if_alike: The same, if the decoys were as like the records as these are like each other.
+        is_redrawn: Whether the truth is another random draw than the one that was trained on.
     """
 
     truth: list[Samples]
@@ -110,6 +111,7 @@ class Matched:
     lookalikes: int
     floor: Tensor
     floor_if_alike: Tensor
+    is_redrawn: bool
 
 
 @dataclass(frozen=True)
@@ -183,6 +185,7 @@ class Comparison:
             lookalikes=round(lookalikes * len(best) / len(versions)),
             floor=floor[records[best]],
             floor_if_alike=floor_if_alike[records[best]],
+            is_redrawn=any(map(is_random, used.values())),
         )
 
     def _crowd_for(self, originals: Tensor, people: Tensor, owners: Collection[int]) -> tuple[leakage.Crowd, int]:

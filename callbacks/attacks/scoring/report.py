@@ -34,6 +34,7 @@ SIGNIFICANCE = 0.005
 """Re-identification counts as a leak when chance would reach it less often than this, in all the attack's tries."""
 WORST = ("leaks", "undecided", "recovered", "reidentified", "reidentified_floor")
 UNLIKE = "the held-out examples are too unlike the site's to serve as decoys; hold some of the site's own out"
+REDRAWN = "the examples are augmented at random, and the versions that were trained on are not known"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +45,7 @@ class SiteLeak:
         scored: The attempt.
         client: None for several.
         leaks: Whether it beat its floors.
-        undecided: It did not, but would have with decoys that are like the records.
+        undecided: Why it says nothing that it did not, if so.
         figures: `images`, `recovered`, `reidentified` and `reidentified_floor`.
         psnr: The mean.
     """
@@ -52,7 +53,7 @@ class SiteLeak:
     scored: Scored
     client: int | None
     leaks: bool
-    undecided: bool
+    undecided: str | None
     figures: dict[str, float]
     psnr: float
 
@@ -61,7 +62,7 @@ class SiteLeak:
         """A pool counts only where no site in it leaks by itself."""
         gain = self.figures["reidentified"] - self.figures["reidentified_floor"]
         is_site, recovered = self.client is not None, self.figures["recovered"]
-        return self.leaks, self.undecided and not self.leaks, is_site, recovered, gain, self.psnr
+        return self.leaks, bool(self.undecided), is_site, recovered, gain, self.psnr
 
 
 @dataclass(kw_only=True)
@@ -146,7 +147,8 @@ class LeakReport:
         self, scoring: Scoring, metrics: Mapping[str, Any], worst: SiteLeak, at_its_site: Sequence[SiteLeak]
     ) -> None:
         own = {**metrics, **worst.figures, **_picked_out(at_its_site), "round": scoring.round}
-        own |= {"attacker": worst.scored.attempt.name, "undecided": int(worst.undecided), "psnr": worst.psnr}
+        own |= {"attacker": worst.scored.attempt.name, "psnr": worst.psnr}
+        own |= {"undecided": worst.undecided} if worst.undecided else {}
         own["site"] = TOGETHER if worst.client is None else scoring.site_name(worst.client)
         if metrics["subject"] == "features":
             own["recovered"] = 0.0
@@ -180,7 +182,7 @@ class LeakReport:
             detail += f"; PSNR {worst['psnr']:.1f} dB against {worst['psnr_floor']:.1f} blind"
         opening = f"LEAKS. The {who}" if worst["leaks"] else "The attack failed here, which is no proof of privacy. It"
         if worst.get("undecided"):
-            opening = f"Not tested: {UNLIKE}. It"
+            opening = f"Not tested: {worst['undecided']}. It"
         return Finding(heading, f"{opening} {figures} {crowd}{at_site(worst)} ({detail}).")
 
     def _scores(self, scoring: Scoring, best: Scored, subject: Subject) -> leakage.Scores:
@@ -225,6 +227,7 @@ def _blind(scored: Scored) -> list[leakage.Reconstructions]:
 def _judged(scored: Scored, clients: Sequence[int | None], risk: float) -> Iterator[SiteLeak]:
     every, floors = scored.every, (scored.column("floor"), scored.column("floor_if_alike"))
     blind_copies = [blind.recovered for blind in _blind(scored)] if every.recovered.any() else [every.recovered]
+    is_redrawn = any(own.is_redrawn for own in scored.matched.values())
     for client in clients:
         rows = _rows_of(scored, client)
         recovered, picked = share(every.recovered[rows]), every.reidentified[rows]
@@ -237,7 +240,7 @@ def _judged(scored: Scored, clients: Sequence[int | None], risk: float) -> Itera
             scored=scored,
             client=client,
             leaks=leaks,
-            undecided=beats_if_alike and not leaks,
+            undecided=None if leaks else UNLIKE if beats_if_alike else REDRAWN if is_redrawn else None,
             figures=figures | {"reidentified_floor": share(floors[0][rows])},
             psnr=share(every.psnr[rows]),
         )
@@ -279,7 +282,7 @@ def result_of(
     elif verdict is Verdict.NOT_BROKEN and own.get("no_decoys") and picked > chance:
         verdict, detail = Verdict.FAILED, f"{detail}; to judge that, it needs held-out examples as decoys"
     elif verdict is Verdict.NOT_BROKEN and own.get("worst/undecided"):
-        verdict, detail = Verdict.FAILED, f"{detail}; {UNLIKE}"
+        verdict, detail = Verdict.FAILED, f"{detail}; {own['worst/undecided']}"
     return guarantees.with_refutation(
         result(verdict=verdict, amount=max(rebuilt, picked), floor=chance, detail=detail), own
     )
@@ -324,4 +327,4 @@ def _rank(scored: Scored) -> tuple[float, ...]:
 
 
 def _severity(metrics: Mapping[str, Any]) -> tuple[float, ...]:
-    return metrics["leaks"], metrics.get("undecided", 0), metrics["recovered"], metrics["reidentified"]
+    return metrics["leaks"], "undecided" in metrics, metrics["recovered"], metrics["reidentified"]
