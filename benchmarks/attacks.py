@@ -12,6 +12,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -151,7 +152,8 @@ def variants(base: Case, attack: Callable[[], FederatedCallback]) -> Iterator[Ca
 
 
 def cases() -> Iterator[Case]:
-    member, three = c.MembershipInference, {"rounds": 3, "batch_size": 32}
+    # One victim, since the worst of five would not be a mean over seeds.
+    member, three = partial(c.MembershipInference, client=0), {"rounds": 3, "batch_size": 32}
     aucs = [f"membership/{name}/auc" for name in ("update", "update/row_space", "update/gradient", "global")]
     yield Case("membership mlp", lambda: [member()], aucs, model="mlp", records=200, options=three)
     yield Case("membership lenet5", lambda: [member()], aucs, model="lenet5", records=200, options=three)
@@ -163,16 +165,18 @@ def cases() -> Iterator[Case]:
     shares = "recovered", "reidentified", "reidentified_floor"
     for data in ("cifar10", "mnist"):
         metrics = [f"analytic_inversion/{name}" for name in shares]
-        analytic = Case(f"analytic {data}", lambda: [c.AnalyticInversion()], metrics, data)
-        yield from variants(analytic, c.AnalyticInversion)
+        analytic = Case(f"analytic {data}", lambda: [c.AnalyticInversion(client=0)], metrics, data)
+        yield from variants(analytic, partial(c.AnalyticInversion, client=0))
         yield replace(analytic, name=f"analytic {data}, lenet5", model="lenet5")
         metrics = [f"trap_weights/{name}" for name in shares]
-        trap = Case(f"trap {data}", lambda: [c.TrapWeights()], metrics, data, records=64)
-        yield from variants(trap, c.TrapWeights)
+        trap = Case(f"trap {data}", lambda: [c.TrapWeights(client=0)], metrics, data, records=64)
+        yield from variants(trap, partial(c.TrapWeights, client=0))
         yield from (replace(trap, name=f"trap {data}, {model}", model=model) for model in ("strided", "lenet5", "cnn"))
     yield replace(analytic, name="analytic pneumoniamnist, 10", data="pneumoniamnist", records=10)
 
-    labels = Case("", lambda: [c.AnalyticInversion()], ["analytic_inversion/labels", "analytic_inversion/labels_floor"])
+    labels = Case(
+        "", lambda: [c.AnalyticInversion(client=0)], ["analytic_inversion/labels", "analytic_inversion/labels_floor"]
+    )
     for data, model in (("mnist", "mlp"), ("cifar10", "lenet5"), ("cifar10", "cnn")):
         yield replace(labels, name=f"labels {data}, {model}", data=data, model=model, records=64)
     yield replace(labels, name="labels mnist, mlp, trained", model="mlp", records=64, pretrained=True)
@@ -180,9 +184,13 @@ def cases() -> Iterator[Case]:
     yield replace(labels, name="tokens", metrics=metrics, data="tokens", records=64)
 
     metrics = [f"gradient_inversion/{name}" for name in ("psnr", "psnr_floor", "reidentified", "reidentified_floor")]
-    inversion = Case("inversion 1 image", lambda: [c.GradientInversion()], metrics, "cifar10", "lenet5", records=1)
+    inversion = Case(
+        "inversion 1 image", lambda: [c.GradientInversion(client=0)], metrics, "cifar10", "lenet5", records=1
+    )
     yield inversion
-    several = replace(inversion, records=8, callbacks=lambda: [c.GradientInversion(iterations=150, restarts=1)])
+    several = replace(
+        inversion, records=8, callbacks=lambda: [c.GradientInversion(client=0, iterations=150, restarts=1)]
+    )
     yield replace(several, name="inversion 8 images, 4 steps of 2", options={"batch_size": 2})
     yield replace(several, name="inversion 8 images, 4 steps of 8", options={"steps": 4})
 

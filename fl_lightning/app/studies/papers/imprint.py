@@ -138,6 +138,7 @@ def _cost_of_noise() -> Table:
 def _inversion() -> Table:
     single = [
         "callbacks.imprint=null",
+        "callbacks.gradient_inversion.client=0",
         "callbacks.gradient_inversion.restarts=1",
         "data.samples_per_client=1",
         "client.steps=1",
