@@ -48,7 +48,8 @@ def test_a_recipe_meets_its_requirements_when_trained_and_an_impossible_one_exit
     status, output = cli("recommend", *OPTIONS, *asked)
     assert status == 0, output
     found, recipe = stored(), read_yaml(Path("out/recipe.yaml"))
-    assert found["met"] and len(found["trials"]) == 4 and recipe == found["recipe"] and recipe["secure_noise"]
+    assert found["met"] and len(found["trials"]) == 4 and recipe == found["recipe"]
+    assert Config.from_dict(merged([recipe])).secure_noise
     assert found["seeds"][0]["global/loss"] != found["seeds"][1]["global/loss"]
     assert found["totals"][0]["runs"] >= 4 + 2 and found["totals"][0]["epsilon"] > 3 * 2
 
@@ -84,7 +85,8 @@ class InProcess:
 
 def search(workers, trials=3, epsilon=3, requirements=()):
     runs._data.cache_clear()
-    recommender = Recommender(Config.from_dict(merged(load_layers([], OPTIONS))), Request(), [])
+    config = Config.from_dict(merged(load_layers([], [*OPTIONS, "secure_noise=false"])))
+    recommender = Recommender(config, Request(), [])
     goal = Goal(list(map(parse_requirement, requirements)), {}, HeldOut(240, 120, (150, 90)))
     tuner = Tuner(workers=workers, validation=recommender.source, objective=goal)
     found = Search(tuner=tuner, goal=goal, trials=trials, minutes=None)
