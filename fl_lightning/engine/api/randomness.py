@@ -11,9 +11,11 @@ from torch import Tensor
 KEY_BYTES = 32
 GRID_BITS = 12
 """A secretly noised value is a multiple of a power of two that is about 2^-12 of the noise's deviation."""
-BLOCK = 2**16
+BLOCK = 2**17
 """Values are made so many at a time, which keeps their float64 intermediates in a CPU's cache."""
 GPU_BLOCK = 2**22
+SPARE_WORDS = 2
+"""The cipher asks for room for one more of its blocks than it writes."""
 ZEROS = memoryview(bytes(8 * BLOCK))
 
 
@@ -69,21 +71,14 @@ class SecretStream(Stream):
         self._cipher = Cipher(algorithms.AES(key or secrets.token_bytes(KEY_BYTES)), modes.CTR(bytes(16))).encryptor()
 
     def words(self, count: int) -> Tensor:
-        # The cipher asks for room for one more of its blocks than it writes.
-        words = np.empty(count + 2, dtype=np.int64)
-        for start in range(0, count, BLOCK):
-            self._cipher.update_into(ZEROS[: 8 * (count - start)], words[start:].view(np.uint8).data)
-        return torch.from_numpy(words[:count])
+        return self._refilled(_room_for_words(count))
 
     def uniform(self, count: int) -> Tensor:
         # Midpoints of 2^52 cells: never 0 or 1, whose logarithms and quantiles are infinite.
         return self.words(count).bitwise_and_(2**52 - 1).double().add_(0.5).mul_(2.0**-52)
 
     def normal_like(self, like: Tensor) -> Tensor:
-        drawn = _empty_vector(like)
-        for part in _blocks(drawn):
-            part.copy_(self._plus_normal(part.new_zeros(len(part), dtype=torch.float64), 1.0))
-        return drawn.view(like.shape).to(like.device)
+        return self._noisy(like.new_zeros(()).expand_as(like), 1.0, step=None)
 
     def add_noise(self, values: Tensor, deviation: float) -> Tensor:
         """Adds in float64, and rounds the sum to a grid that depends on the deviation alone.
@@ -94,11 +89,7 @@ class SecretStream(Stream):
         """
         if not deviation:
             return values.clone()
-        step, noisy = 2.0 ** (math.floor(math.log2(deviation)) - GRID_BITS), _empty_vector(values)
-        for part, exact in zip(_blocks(noisy), _blocks(values.detach().flatten().to(noisy.device)), strict=True):
-            in_steps = self._plus_normal(exact.to(torch.float64, copy=True).mul_(1 / step), deviation / step)
-            part.copy_(in_steps.round_().mul_(step))
-        return noisy.view(values.shape).to(values.device)
+        return self._noisy(values, deviation, step=2.0 ** (math.floor(math.log2(deviation)) - GRID_BITS))
 
     def permutation(self, count: int) -> Tensor:
         return self.permutations(1, count)[0]
@@ -106,28 +97,41 @@ class SecretStream(Stream):
     def permutations(self, rows: int, count: int) -> Tensor:
         return torch.from_numpy(self.words(rows * count).view(rows, count).numpy().argsort(axis=1))
 
-    def _plus_normal(self, values: Tensor, deviation: float) -> Tensor:
-        paired = torch.nn.functional.pad(values, (0, 1)) if len(values) % 2 else values
-        return add_normal(paired, deviation, self.words(len(paired)).to(values.device))[: len(values)]
+    def _noisy(self, values: Tensor, deviation: float, step: float | None) -> Tensor:
+        noisy = _empty_vector(values)
+        size = min(GPU_BLOCK if noisy.is_cuda else BLOCK, len(noisy) // 2 * 2 + 2)
+        # Every block reuses this memory. To allocate it anew would take a fifth of the time.
+        room, (sums, polar, spare) = _room_for_words(size), noisy.new_zeros(3, size, dtype=torch.float64)
+        for part, exact in zip(noisy.split(size), values.detach().flatten().to(noisy.device).split(size), strict=True):
+            sums[: len(part)] = exact
+            add_normal(sums, deviation, polar.copy_(self._refilled(room)), spare)
+            if step is not None:
+                sums.mul_(1 / step).round_().mul_(step)
+            part.copy_(sums[: len(part)])
+        return noisy.view(values.shape).to(values.device)
+
+    def _refilled(self, room: np.ndarray) -> Tensor:
+        count = len(room) - SPARE_WORDS
+        for start in range(0, count, BLOCK):
+            self._cipher.update_into(ZEROS[: 8 * (count - start)], room[start:].view(np.uint8).data)
+        return torch.from_numpy(room[:count])
 
 
-def add_normal(values: Tensor, deviation: float, words: Tensor) -> Tensor:
-    """Adds normal noise to an even number of float64 values in place, made from as many int64 words by Box and Muller.
+def add_normal(values: Tensor, deviation: float, words: Tensor, spare: Tensor) -> None:
+    """Adds normal noise by the method of Box and Muller. Its tails reach 9.4 deviations.
 
-    The tails reach 9.4 deviations.
+    The vectors are float64, of one even length, and all are overwritten. `words` are uniform between -2^63 and 2^63.
     """
-    radius, angle = words.double().view(2, len(words) // 2)
+    (first, second), (radius, angle) = values.view(2, -1), words.view(2, -1)
     uniform = radius.abs_().add_(0.5).mul_(2.0**-63)
-    radius = uniform.log_().mul_(-2 * deviation**2).sqrt_()
+    radius = uniform.log_().mul_(-2).sqrt_()
     angle.mul_(math.pi * 2.0**-63)
-    first, second = values.view(2, len(words) // 2)
-    first.addcmul_(radius, angle.cos())
-    second.addcmul_(radius, angle.sin_())
-    return values
+    first.addcmul_(radius, torch.cos(angle, out=spare[: len(angle)]), value=deviation)
+    second.addcmul_(radius, angle.sin_(), value=deviation)
 
 
-def _blocks(vector: Tensor) -> tuple[Tensor, ...]:
-    return vector.split(GPU_BLOCK if vector.is_cuda else BLOCK)
+def _room_for_words(count: int) -> np.ndarray:
+    return np.empty(count + SPARE_WORDS, dtype=np.int64)
 
 
 def _empty_vector(like: Tensor) -> Tensor:

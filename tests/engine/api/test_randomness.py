@@ -56,7 +56,9 @@ def test_values_of_one_pair_or_block_do_not_depend_on_each_other(noise, lag, pow
 
 def test_the_most_extreme_words_give_finite_values_far_in_the_tail():
     def box_muller(words):
-        return add_normal(torch.zeros(len(words), dtype=torch.float64), 1.0, words)
+        values, spare = torch.zeros(2, len(words), dtype=torch.float64)
+        add_normal(values, 1.0, words.double(), spare)
+        return values
 
     assert box_muller(torch.tensor([0, 0])).tolist() == pytest.approx([math.sqrt(128 * math.log(2)), 0])
     assert box_muller(torch.tensor([-(2**63), 2**63 - 1, 5, 5])).isfinite().all()
@@ -75,6 +77,11 @@ def test_the_floats_that_can_come_out_do_not_depend_on_the_value_under_the_noise
 def test_noise_keeps_a_tensors_form(shape, dtype):
     noisy = SecretStream().add_noise(torch.zeros(shape, dtype=dtype), 1)
     assert (noisy.shape, noisy.dtype) == (shape, dtype)
+
+
+def test_plain_normal_values_follow_the_normal_law():
+    drawn = SecretStream(KEY).normal_like(torch.empty(301, 333, dtype=torch.float64))
+    assert stats.kstest(drawn.flatten(), "norm").pvalue > 1e-3
 
 
 def test_every_permutation_is_as_likely():
