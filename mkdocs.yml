@@ -32,3 +32,4 @@ nav:
   - Development:
       - Architecture: architecture.md
       - Contributing: contributing.md
+      - Changelog: CHANGELOG.md

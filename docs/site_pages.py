@@ -1,4 +1,4 @@
-"""MkDocs hooks that bring in what the manual links to outside its folder: the README and the examples."""
+"""MkDocs hooks that bring in what the manual links to outside its folder."""
 
 import re
 from pathlib import Path
@@ -15,6 +15,8 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     readme = readme.replace("](docs/", "](").replace("[Apache-2.0](LICENSE)", "Apache-2.0")
     files.append(File.generated(config, "index.md", content=readme))
+    changelog = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8").replace("](docs/", "](")
+    files.append(File.generated(config, "CHANGELOG.md", content=changelog))
     for example in (ROOT / "examples").iterdir():
         if example.suffix in LANGUAGES:
             page = f"# {example.name}\n\n```{LANGUAGES[example.suffix]}\n{example.read_text(encoding='utf-8')}```\n"
