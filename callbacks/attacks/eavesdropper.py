@@ -206,7 +206,7 @@ class Eavesdropper(FederatedCallback):
         track = self.tracks.get(client)
         found = self._correlations(readings or {}, record, self._setup.initial if track is None else track.victim)
         if track is None:
-            estimates = dict.fromkeys(self.strategies, record["victim"])
+            estimates: dict[str, Tensor] = dict.fromkeys(self.strategies, record["victim"])
             track = self.tracks[client] = Track(victim=record["victim"], estimates=estimates)
         else:
             if readings is None:

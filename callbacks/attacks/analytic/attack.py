@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from fl_lightning import (
@@ -126,7 +127,7 @@ class AnalyticInversion(ReconstructionAttack):
         self._attacked |= {client for reading in _readings(commit.notes) for client in reading.clients}
         self._victims.follow(commit.cohort)
         if models := [heard["model"] for heard in commit.notes.tapped.values() if heard["model"] is not None]:
-            self._last_overheard = (sum(models) / len(models)).to(self._setup.device)
+            self._last_overheard = torch.stack(models).mean(0).to(self._setup.device)
 
     def on_score(self, scoring: Scoring) -> None:
         self._scorer.score(scoring, _readings(scoring.notes))

@@ -32,9 +32,9 @@ def are_unlike(targets: Targets, risk: float) -> bool:
 def _summary(values: Tensor) -> Tensor:
     """What contrast, brightness, noise, blur, padding and erasing change."""
     steps = values.diff().abs() if len(values) > 1 else torch.zeros(1)
-    extremes = values.min(), values.max(), (values == values.min()).double().mean(), (values == 0).double().mean()
-    figures = len(values), values.mean(), values.std(correction=0), steps.mean(), (steps == 0).double().mean()
-    return torch.tensor([*map(float, figures), *map(float, extremes)], dtype=torch.float64)
+    shares = [mask.double().mean() for mask in (steps == 0, values == 0, values == values.min())]
+    figures = values.mean(), values.std(correction=0), steps.mean(), values.min(), values.max(), *shares
+    return torch.tensor([len(values), *map(float, figures)], dtype=torch.float64)
 
 
 def _distances(values: Tensor, labels: Tensor) -> Tensor:
