@@ -59,16 +59,17 @@ class UpdateReader:
         self.layers = Layers.of(ModelCopy(setup, setup.initial), public)
 
     def read(self, seen: Observation, stream: Stream) -> Reading:
-        model = ModelCopy(self.setup, seen.typical_weights, self.public)
-        optimizer = preview_optimizer(model.module, seen.work)[0]
+        # An embedding alone is read without a copy of the model, which may be large.
+        model = ModelCopy(self.setup, seen.typical_weights, self.public) if self.layers.dense else None
+        optimizer = preview_optimizer(self.setup.architecture if model is None else model.module, seen.work)[0]
         increments, weights = map(self.setup.layout.named, (seen.increment, seen.weights))
         ends = self.layers.dense[:1] + self.layers.dense[-1:]
         names = {name for layer in ends for name in (layer.weight, layer.bias) if name}
         named = {name: without_decay(increments[name], optimizer, weights[name], seen.work.steps) for name in names}
         found = {}
-        if self.layers.dense:
+        if model is not None:
             found = self._inputs(model, seen, named, stream, signs=Response.of(optimizer, 1).shows_signs)
-        if self.layers.classifies:
+        if model is not None and self.layers.classifies:
             found["labels"] = self._labels(model, seen, named, steady_gain(optimizer, seen.work.steps))
         return Reading(
             source=seen.source,

@@ -8,6 +8,7 @@ from torch import Tensor
 from fl_lightning.engine.api.layout import Layout
 from fl_lightning.engine.api.messages import MeanUpdate
 from fl_lightning.engine.options import FederationOptions
+from fl_lightning.engine.round.aggregation import VALUES_AT_ONCE
 
 
 class ServerOptimizer:
@@ -30,13 +31,17 @@ class ServerOptimizer:
         if not mean.clients and not mean.values.any():
             return weights
         split = self.layout.trained_size
-        self.parameters.data = weights[:split].to(self.parameters, copy=True)
-        gradient = self.parameters.grad = mean.values.contiguous().neg_()  # in place, to spare a copy
-        self.optimizer.step()
-        gradient.neg_()
         stepped = torch.empty_like(weights)
-        stepped[:split], stepped[split:] = self.parameters, weights[split:] + mean.buffers
-        self.parameters.grad, self.parameters.data = None, self.parameters.new_zeros(0)
+        # Plain FedAvg has no state, so it can go in pieces.
+        size = VALUES_AT_ONCE if self.optimizer.defaults.get("momentum") == 0 else split
+        pieces = (vector[:split].split(size) for vector in (stepped, weights, mean.values))
+        for new, old, increment in zip(*pieces, strict=True):
+            self.parameters.data = old.to(self.parameters, copy=True)
+            self.parameters.grad = -increment
+            self.optimizer.step()
+            new.copy_(self.parameters)
+            self.parameters.grad, self.parameters.data = None, self.parameters.new_zeros(0)
+        stepped[split:] = weights[split:] + mean.buffers
         return self.layout.repair(stepped)
 
     def state_dict(self) -> dict[int, Any]:
