@@ -36,9 +36,14 @@ class Budget:
         clone._stored = copy.deepcopy(self.state())
         return clone
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle may outlive the note."""
+        return vars(self) | {"_stored": self.state(), "_ledger": None}
+
     def state(self) -> dict[str, Any]:
         """Plain values, with `fits`, the number of fits that have spent from it. Empty if nothing is spent."""
-        return json.loads(self._note.read_bytes()) if self._note.exists() else self._own_state()
+        noted = json.loads(self._note.read_bytes()) if self._note.exists() else {}
+        return max(noted, self._own_state(), key=_spent_in)
 
     def statement(self, key: str) -> Statement | None:
         """None before the first fit."""

@@ -1,6 +1,7 @@
 """A budget follows its callback and its checkpoint, and counts every use of a record or a patient."""
 
 import json
+import pickle
 
 import pytest
 import torch
@@ -235,5 +236,7 @@ def test_a_budget_goes_into_a_spawned_process_and_comes_back():
     train(dp)
     train(dp, epochs=2, strategy="ddp_spawn", devices=1)
     assert dp.epsilon == pytest.approx(epsilon((3, 1, 3)))
+    stored = pickle.dumps(dp)
     train(dp)
+    assert pickle.loads(stored).epsilon == pytest.approx(epsilon((3, 1, 3)))
     assert dp.epsilon == pytest.approx(epsilon((3, 1, 4)))

@@ -311,7 +311,9 @@ class DPSGD(GaussianDefense):
     def state_dict(self) -> dict[str, Any]:
         if not hasattr(self, "_spending"):
             return super().state_dict()
-        return super().state_dict() | {"holdings": self._spending.digest, "counts_copies": True}
+        # A single client's parties cannot change places, and a Trainer's checkpoint is handed on.
+        holdings = self._spending.digest if len(self._spending.batchings) > 1 else None
+        return super().state_dict() | {"holdings": holdings, "counts_copies": True}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)

@@ -1,18 +1,30 @@
 """Keeps a Trainer's checkpoints, which people hand on, to what the run's epsilon covers."""
 
 import copy
+from itertools import chain
 from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fl_lightning.engine.api.reporting import Disclosure, Metrics
 from fl_lightning.engine.api.views import Turn
 from fl_lightning.engine.bridge.client import TrainerClient
 
+_FIRST_STATES: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+
 
 def optimization_of(trainer: Any) -> dict[str, Any]:
-    """The state of the optimizers and the schedulers, under a checkpoint's names."""
-    optimizers = [optimizer.state_dict() for optimizer in _local_optimizers(trainer)]
-    schedulers = [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
-    return copy.deepcopy({"optimizer_states": optimizers, "lr_schedulers": schedulers})
+    """The state of the optimizers and the schedulers before any step, under a checkpoint's names.
+
+    A module may keep them from one fit to the next, so each is remembered as it was when it was first seen.
+    """
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    kinds = {"optimizer_states": _local_optimizers(trainer), "lr_schedulers": schedulers}
+    for each in chain(*kinds.values()):
+        if each not in _FIRST_STATES:
+            _FIRST_STATES[each] = copy.deepcopy(each.state_dict())
+    return {name: [_FIRST_STATES[each] for each in own] for name, own in kinds.items()}
 
 
 def _local_optimizers(trainer: Any) -> list[Any]:
@@ -43,8 +55,13 @@ def forget_round_steps(
     checkpoint.pop(type(trainer.precision_plugin).__qualname__, None)  # fp16's loss scale follows the gradients
     pairs = zip(checkpoint["optimizer_states"], untrained["optimizer_states"], strict=True)
     checkpoint["optimizer_states"] = [now | {"state": first["state"]} for now, first in pairs]
-    if any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
+    if any(map(_follows_a_metric, trainer.lr_scheduler_configs)):
         checkpoint.update(untrained)  # the learning rate has followed a loss
+
+
+def _follows_a_metric(config: Any) -> bool:
+    """Under manual optimization Lightning does not mark such a scheduler."""
+    return config.reduce_on_plateau or isinstance(config.scheduler, ReduceLROnPlateau)
 
 
 def covered_state(state: dict[str, Any], client: TrainerClient) -> dict[str, Any]:
@@ -64,10 +81,16 @@ def covered_state(state: dict[str, Any], client: TrainerClient) -> dict[str, Any
         open_round = open_round | {"records": records, "states": of_client(open_round["states"])}
     return state | {
         "history": [disclosure.of_metrics(row) | _traffic(row) for row in state["history"]],
+        "ledger": {key: _without_counts(account) for key, account in state["ledger"].items()},
         "callbacks": of_defences(state["callbacks"]),
         "client_states": {number: of_client(kept) for number, kept in state["client_states"].items()},
         "open_round": open_round,
     }
+
+
+def _without_counts(account: dict[str, Any]) -> dict[str, Any]:
+    """As in `model.json`, nothing tells how many people there are, or how many records one of them has."""
+    return account | {"claim": account["claim"] | {"units": None}, "patients": {}, "patient_records": None}
 
 
 def _traffic(row: Metrics) -> Metrics:
