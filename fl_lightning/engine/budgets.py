@@ -17,7 +17,7 @@ class Origin:
 
     Args:
         earlier_fits: How many fits had spent from its callbacks' budgets.
-        skips_copies: Whether it may leave out rare copies of a record. Earlier releases never did.
+        skips_copies: Whether it may leave out the copies of a record. Earlier releases never did.
     """
 
     earlier_fits: int

@@ -28,7 +28,7 @@ from fl_lightning.engine.data.batch_parts import parts_of_data
 from fl_lightning.engine.data.batches import BatchParts
 from fl_lightning.engine.data.copies import Copies
 from fl_lightning.engine.data.federated import FederatedData
-from fl_lightning.engine.data.records import without_rare_copies
+from fl_lightning.engine.data.records import without_copies
 from fl_lightning.engine.evaluation import Evaluator
 from fl_lightning.engine.local.choice import choose_trainer
 from fl_lightning.engine.local.guard import ModuleGuard
@@ -69,7 +69,7 @@ class Loop:
         batchings = batchings_of(data, work, options.rounds, self.callbacks)
         copies = Copies(data.clients)
         if origin.skips_copies and self.callbacks.needs(Capability.DISTINCT_RECORDS):
-            batchings = without_rare_copies(batchings, copies)
+            batchings = without_copies(batchings, copies)
         units = {"client": len(batchings), "record": sum(batching.records for batching in batchings)}
         data.attacked = any(callback.contract.attack for callback in self.callbacks)
         prepare_module(module, data, fabric, batchings[0])

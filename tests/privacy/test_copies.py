@@ -52,7 +52,27 @@ class Indexed(list):
         return *super().__getitem__(index), index
 
 
+class OwnGenerator(Dataset):
+    def __init__(self, picks):
+        self.rows, self.labels, self.rng = X[picks], Y[picks].tolist(), np.random.default_rng(0)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index] * self.rng.uniform(0.9, 1.1), self.labels[index]
+
+
+class MostlyBlankCrops(list):
+    def __getitem__(self, index):
+        return X[super().__getitem__(index)] * (torch.rand(()) > 0.6), 0
+
+
 FORMS = {
+    "own generator": lambda picks: Subset(OwnGenerator(picks), range(10)),
+    "blank crops": MostlyBlankCrops,
+    "with a name and a row number": lambda picks: [(X[pick], f"r{n}", n + 1) for n, pick in enumerate(picks)],
+    "with one graph for all": lambda picks: [(X[pick], Y[pick], torch.eye(3)) for pick in picks],
     "arrays": lambda picks: ArraySamples.of(X[picks], Y[picks]),
     "tensors": lambda picks: rows(picks),
     "numpy": lambda picks: [(X[pick].numpy().copy(), int(Y[pick])) for pick in picks],
@@ -125,10 +145,23 @@ def test_a_respelt_training_patient_is_refused_in_the_validation_set():
         Federation(rounds=1, clients=1).fit(module)
 
 
-def test_a_rare_copy_is_never_drawn_so_that_a_target_needs_no_more_noise():
+def test_rows_that_are_alike_by_chance_are_refused_until_they_are_declared_different_people():
+    def run():
+        dp = c.DPSGD(target_epsilon=2)
+        return Federation(rounds=1, batch_size=100, callbacks=[dp]).fit(Stranger(), [DataLoader(survey)])
+
+    survey = rows([0, 1, 2, 3] * 25)
+    with pytest.raises(UserError, match="only 4 of 100 training records differ"):
+        run()
+    survey.patients = range(100)
+    assert run().privacy[0].units == 100
+
+
+@pytest.mark.parametrize("copies", [1, 90])
+def test_under_a_target_copies_are_never_drawn_so_that_nobody_sets_the_noise(copies):
     def run(dataset):
         dp, spy = c.DPSGD(target_epsilon=2), Spy()
         Federation(rounds=1, batch_size=200, callbacks=[dp, spy]).fit(Stranger(), [DataLoader(dataset)])
         return dp.sigma, spy.rounds[0].records[0]["epochs"][0][0].tolist()
 
-    assert run(rows([*range(100), 7])) == run(rows(range(100)))
+    assert run(rows([*range(100), *[7] * copies])) == run(rows(range(100)))

@@ -41,7 +41,7 @@ class Capability(Enum):
     NO_BUFFERS = "a message without buffers"
     POISSON_BATCHES = "local batches drawn by Poisson sampling"
     WHOLE_PATIENTS = "Poisson batches that hold all of a patient's records or none"
-    DISTINCT_RECORDS = "Poisson batches that leave out rare copies of a record"
+    DISTINCT_RECORDS = "Poisson batches that leave out the copies of a record"
     SEVERAL_CLIENTS = "a federation of several clients"
     AVERAGING = "a server that takes the mean of the updates"
     POST_PROCESSING = "uploads that depend on a client's records through its trained weights alone"

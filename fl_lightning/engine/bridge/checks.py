@@ -12,7 +12,7 @@ from torch.utils.data import Subset
 from fl_lightning.engine.api.callback import FederatedCallback
 from fl_lightning.engine.api.contract import Capability
 from fl_lightning.engine.bridge.data import known_samples, validation_loaders
-from fl_lightning.engine.data.copies import Copies
+from fl_lightning.engine.data.copies import Copies, storage_ids
 from fl_lightning.engine.data.structure import leaves_of
 from fl_lightning.engine.lightning_classes import is_a
 from fl_lightning.engine.local.preparation import PRECISIONS
@@ -22,6 +22,7 @@ from fl_lightning.errors import UserError
 
 VALIDATION_NAME = re.compile(r"(?<![a-z])e?val(?!ue)", re.IGNORECASE)
 PUBLIC_METRICS = re.compile(r"step|global_step|epoch|round|.*/epsilon")
+EQUAL_BY_CHANCE = 0.05
 NAME_FIELD = re.compile(r"\{([^:}]+)")
 
 
@@ -128,11 +129,21 @@ def _training_people_in_validation(trainer: Any) -> str | None:
     training, *held_out = map(known_samples, (trainer.train_dataloader, *_flat(validation_loaders(trainer))))
     for validation in filter(None, held_out if training else ()):
         copies = Copies([training, validation])  # type: ignore[list-item]
-        for kind, (trained, validated) in (("patient", copies.patients or ((), ())), ("record", copies.record_ids)):
-            if (shared := np.isin(validated, trained)).any():
+        patients = np.isin(*reversed(copies.patients or ((), ())))
+        for kind, shared in (("patient", patients), ("record", _shared_records(copies))):
+            if shared.any():
                 item = validation.indices[shared.argmax()]
                 return f"holds training {kind}s ({shared.sum()} items, such as item {item})"
     return None
+
+
+def _shared_records(copies: Copies) -> np.ndarray:
+    """Of the second set. Many a table has a few equal rows: the statement leaves those uncovered with the others."""
+    (trained, validated), stored = copies.record_ids, [storage_ids(samples) for samples in copies.sets]
+    shared = np.isin(validated, trained)
+    if shared.mean() > EQUAL_BY_CHANCE:
+        return shared
+    return shared & (np.isin(stored[1], stored[0]) | [content.is_distinctive for content in copies.contents[1]])
 
 
 def _flat(loaders: Any) -> list[Any]:

@@ -30,7 +30,7 @@ from fl_lightning.engine.data.batches import BatchParts, has_record_rows, size_o
 from fl_lightning.engine.data.capture import MOST_BYTES, Capture, CapturedRecords
 from fl_lightning.engine.data.copies import Copies
 from fl_lightning.engine.data.federated import FederatedData
-from fl_lightning.engine.data.records import Records, without_rare_copies
+from fl_lightning.engine.data.records import Records, without_copies
 from fl_lightning.engine.data.samples import Samples
 from fl_lightning.engine.data.sampling import Batching, Cohorts
 from fl_lightning.engine.evaluation import Evaluator
@@ -131,7 +131,7 @@ class TrainerClient:
         loader = trainer.train_dataloader
         batching = batching_of(trainer, self.every_n_steps, by_patient=self.callbacks.needs(Capability.WHOLE_PATIENTS))
         if self.origin.skips_copies and self.callbacks.needs(Capability.DISTINCT_RECORDS):
-            [batching] = without_rare_copies([batching], copies)
+            [batching] = without_copies([batching], copies)
         if isinstance(loader, PoissonLoader):
             loader.drawable = batching.drawable
         return batching if isinstance(loader, RecordLoader | PoissonLoader) else replace(batching, uses_per_pass=None)

@@ -13,14 +13,19 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from fl_lightning.engine.data.copies import Copies
+from fl_lightning.engine.data.copies import Copies, storage_ids
 from fl_lightning.engine.data.samples import ArraySamples, Samples
 from fl_lightning.engine.data.sampling import Batching
+from fl_lightning.errors import UserError
 
 log = logging.getLogger(__name__)
 
-RARE = 0.02
-"""The largest share of the records that is left out for being copies. More are taken to be meant, and are counted."""
+FEWEST_DIFFERENT = 0.2
+"""Where a smaller share of the records differ, they are more likely alike by chance than copied."""
+DIFFERENT_PEOPLE = (
+    "If identical rows are different people, say so: by a patient column or data.patient_ids=per_row, or for your own"
+    " dataset by `dataset.patients = range(len(dataset))`."
+)
 Holding = tuple[tuple[int, int], ...]
 """Where one record or patient is: pairs of a client and the number of its examples there."""
 
@@ -99,24 +104,41 @@ def holdings_of(copies: Copies, batchings: Sequence[Batching], unit: str) -> Hol
     if unit == "record" or copies.patients is None:
         return Holdings.of(records)
     patients = _drawn(copies.patients, batchings)
-    people = _people(patients, records)
+    people = people_of_examples(patients, records)
     ids_of_people = [np.unique(np.stack(own), axis=1)[0] for own in zip(people, patients, strict=True)]
     aliases = max(np.unique(own, return_counts=True)[1].max(initial=1) for own in ids_of_people)
     return replace(Holdings.of(people), aliases=int(aliases))
 
 
-def without_rare_copies(batchings: Sequence[Batching], copies: Copies) -> list[Batching]:
-    """Never drawing a few copies costs less than the noise that everyone would get if they were counted."""
+def without_copies(batchings: Sequence[Batching], copies: Copies) -> list[Batching]:
+    """Only one of a record's copies is ever drawn. To count them would let one person set everybody's noise."""
     if not copies.sets or not all(batching.poisson for batching in batchings):
         return list(batchings)
     ids = np.concatenate(copies.record_ids)
     is_first = np.zeros(len(ids), dtype=bool)
     is_first[np.unique(ids, return_index=True)[1]] = True
-    if not 0 < (extra := int((~is_first).sum())) <= RARE * len(ids):
+    if is_first.all():
         return list(batchings)
-    log.info("%d training records are copies of others, and are left out so that each person counts once.", extra)
+    _check_enough_differ(int(is_first.sum()), copies)
+    log.warning(
+        "%d of %d training records are identical to others, and are left out so that each person counts once. Weigh"
+        " classes in the loss, not by copies. %s",
+        (~is_first).sum(),
+        len(ids),
+        DIFFERENT_PEOPLE,
+    )
     by_client = torch.from_numpy(is_first).split([len(own) for own in copies.record_ids])
     return [replace(batching, drawable=own) for batching, own in zip(batchings, by_client, strict=True)]
+
+
+def _check_enough_differ(different: int, copies: Copies) -> None:
+    """A table of a few categories says all that it says by how often each row occurs."""
+    stored = len(np.unique(np.concatenate([storage_ids(samples) for samples in copies.sets])))
+    if different < FEWEST_DIFFERENT * stored:
+        raise UserError(
+            f"only {different} of {stored} training records differ. Identical ones count as one person, which would"
+            f" leave too little to learn from. {DIFFERENT_PEOPLE}"
+        )
 
 
 def _drawn(ids: Sequence[np.ndarray], batchings: Sequence[Batching]) -> list[np.ndarray]:
@@ -124,7 +146,7 @@ def _drawn(ids: Sequence[np.ndarray], batchings: Sequence[Batching]) -> list[np.
     return [own if batching.drawable is None else own[batching.drawable.numpy()] for own, batching in pairs]
 
 
-def _people(patients: Sequence[np.ndarray], records: Sequence[np.ndarray]) -> list[np.ndarray]:
+def people_of_examples(patients: Sequence[np.ndarray], records: Sequence[np.ndarray]) -> list[np.ndarray]:
     """A number for each example's person. Patient ids that hold the same record name one person."""
     patient_of, record_of = (np.unique(np.concatenate(ids), return_inverse=True)[1] for ids in (patients, records))
     count = len(patient_of)

@@ -69,6 +69,48 @@ def test_where_the_same_noise_drowns_everything_other_data_give_the_same_checkpo
     assert differences(saved(loader(0, 24), loader(24, 32)), saved(loader(24, 48), loader(0, 8))) == []
 
 
+@pytest.mark.parametrize("unit", ["record", "patient"])
+def test_a_checkpoint_counts_neither_patients_nor_their_records(unit):
+    def saved(patients):
+        saver = ModelCheckpoint(".", "model", enable_version_counter=False)
+        train(
+            TrainerBridge(seed=0),
+            c.DPSGD(target_epsilon=1, unit=unit),
+            saver,
+            data=c.DPSGD.poisson(loader(0, 24, patients)),
+        )
+        return torch.load("model.ckpt", weights_only=True)["callbacks"]
+
+    assert differences(saved(range(24)), saved([*range(19), *[99] * 5])) == []
+
+
+def test_an_optimizer_that_the_module_keeps_brings_no_earlier_fit_into_the_checkpoint():
+    module, dp = Adam(), c.ClientDP(noise_multiplier=1)
+    optimizer = module.configure_optimizers()
+    module.configure_optimizers = lambda: optimizer
+    for name in ("first", "second"):
+        quiet_trainer(dp, ModelCheckpoint(".", name), max_epochs=1, enable_checkpointing=True).fit(module, loader(0, 8))
+    assert torch.load("second.ckpt", weights_only=True)["optimizer_states"][0]["state"] == {}
+
+
+def test_a_scheduler_that_is_stepped_by_hand_leaves_no_training_loss_in_the_checkpoint():
+    class Manual(Stranger):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(loss := super().training_step(batch, batch_idx))
+            self.optimizers().step()
+            self.lr_schedulers().step(loss.item())
+
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)]
+
+    callbacks = c.ClientDP(noise_multiplier=1), ModelCheckpoint(".", "model")
+    quiet_trainer(*callbacks, max_epochs=1, enable_checkpointing=True).fit(Manual(), loader(0, 8))
+    assert torch.load("model.ckpt", weights_only=True)["lr_schedulers"][0]["best"] == float("inf")
+
+
 def test_a_covered_checkpoint_resumes_with_its_budget():
     whole, resumed = c.ClientDP(target_epsilon=2), c.ClientDP(target_epsilon=2)
     train(whole, c.Eavesdropper(), ModelCheckpoint(".", "{epoch}", save_top_k=-1))
@@ -121,8 +163,8 @@ def test_a_choice_among_weights_that_have_no_noise_yet_is_refused():
 
 
 @pytest.mark.parametrize("kind", [c.DPSGD, c.ClientDP])
-def test_a_choice_by_other_people_is_allowed(kind):
+def test_a_choice_by_other_people_is_allowed_though_one_row_is_equal(kind):
     dp = kind(noise_multiplier=1)
-    train(dp, ModelCheckpoint(".", "{epoch}-{val_loss:.2f}", monitor="val_loss"), validation=loader(24, 32))
+    train(dp, ModelCheckpoint(".", "{epoch}-{val_loss:.2f}", monitor="val_loss"), validation=loader(23, 48))
     assert dp.statement.proven
     assert "does not cover the held-out examples" in dp.statement.sentence
