@@ -114,6 +114,7 @@ class FederatedDataModule(DataOptions, LightningDataModule):
             held_out_is_public=self.public != "none",
             fits_preprocessing=self._fits_preprocessing,
             balances_classes=self.class_weights == "balanced",
+            data_id=corpus.data_id,
             refit=partial(self._refit, _Held(arrays, corpus)) if corpus.private else None,
         )
 

@@ -2,8 +2,9 @@
 
 import hashlib
 import math
+import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
 import torch
@@ -141,6 +142,7 @@ class Corpus:
     """Once it is read: each split's rows of that source."""
     miscounted: str | None = None
     """Why one person may count as several."""
+    data_id: str = field(default_factory=secrets.token_hex)
 
     def splits(self) -> dict[str, Split]:
         named = {"train": self.train, "validation": self.validation, "test": self.test}

@@ -76,6 +76,7 @@ class HeldOutBudget:
         purposes: The keys of `SHARES` that the run will fit.
         add_noise: The Gaussian mechanism.
         uncovered: What was fitted exactly on examples that are not public.
+        data_id: Names the data. What was fitted on other data stays paid for, but is not reused.
     """
 
     def __init__(
@@ -84,9 +85,10 @@ class HeldOutBudget:
         purposes: Iterable[str] = (),
         add_noise: AddNoise | None = None,
         uncovered: Iterable[str] = (),
+        data_id: str = "",
     ) -> None:
         self.mu, self._pending, self._add_noise = mu, set(purposes), add_noise
-        self.uncovered = list(uncovered)
+        self.uncovered, self._data_id = list(uncovered), data_id
         self._spent: list[tuple[str, float]] = []
         self._fitted: dict[str, Any] = {}
 
@@ -141,14 +143,15 @@ class HeldOutBudget:
     def state_dict(self) -> dict[str, Any]:
         """Plain values, which are not for release."""
         spent = [list(draw) for draw in self._spent]
-        return {"mu": self.mu, "spent": spent, "fitted": dict(self._fitted), "uncovered": list(self.uncovered)}
+        state = {"mu": self.mu, "spent": spent, "fitted": dict(self._fitted), "uncovered": list(self.uncovered)}
+        return state | {"data_id": self._data_id if self._fitted else None}
 
     def take_up(self, stored: Mapping[str, Any]) -> None:
         """Goes on from an earlier `state_dict` of the same run or callback. What is spent is never forgotten."""
         self.uncovered = sorted({*self.uncovered, *stored.get("uncovered", ())})
         if len(spent := stored.get("spent", ())) > len(self._spent):
             self._spent = [(purpose, mu) for purpose, mu in spent]
-        self._fitted = stored.get("fitted", {}) | self._fitted
+        self._fitted = fitted_on(self._data_id, stored) | self._fitted
 
     def _allowance(self, purpose: str) -> float:
         """A share of what is left or, for what is fitted again, as much as it had before."""
@@ -160,6 +163,11 @@ class HeldOutBudget:
     def _spent_mu(self, claim: Claim) -> float:
         # To swap a person is to take one out and put one in.
         return math.hypot(*(mu for _, mu in self._spent)) * (2 if claim.neighbouring == "replace" else 1)
+
+
+def fitted_on(data_id: str, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The results in a budget's state, unless it names other data."""
+    return stored.get("fitted", {}) if stored.get("data_id") in (None, data_id) else {}
 
 
 def _clipped(rows: Tensor, length: float) -> Tensor:

@@ -25,7 +25,7 @@ from fl_lightning.engine.options import FederationOptions, LocalWork
 from fl_lightning.files import read_json, write_file
 from fl_lightning.privacy.accounting import calibrate, epsilon_of
 from fl_lightning.privacy.events import Gaussian
-from fl_lightning.privacy.held_out import HeldOutBudget, NoisySums
+from fl_lightning.privacy.held_out import HeldOutBudget, NoisySums, fitted_on
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,8 @@ MARGIN = 0.98
 """Keeps the held-out people's epsilon below that of a run that meets its target."""
 BEGAN_EXACT = {"began_exact": True}
 """Stands for the budget of a run from before there was one."""
+SAME_DATA = {"data_id": None}
+"""A run that is resumed or replayed loads its data anew, and keeps its statistics."""
 RECORDED = "held_out.json"
 
 
@@ -77,12 +79,12 @@ def cover_held_out(
     }
     purposes = [purpose for purpose, is_wanted in wanted.items() if is_wanted]
     # A run goes on with the statistics that it began with, be they noisy or exact.
-    if stored.get("fitted"):
+    if fitted_on(data.data_id, stored):
         mu = stored["mu"] if mu is None else mu
     elif stored.get("began_exact") or stored.get("uncovered"):
         mu = None
     is_exposed = mu is None and data.private and not data.held_out_is_public
-    data.budget = HeldOutBudget(mu, purposes, partial(_noised, streams), purposes if is_exposed else ())
+    data.budget = HeldOutBudget(mu, purposes, partial(_noised, streams), purposes if is_exposed else (), data.data_id)
     data.budget.take_up(stored)
     if data.refit is not None:
         data.refit(data, partial(_takes, module))
@@ -100,14 +102,15 @@ def stored_budget(checkpoint: Mapping[str, Any] | None, callbacks: Sequence[Any]
     """The state of the held-out budget in a checkpoint, or else in a defence that has been fitted with before."""
     if checkpoint is None:
         return next((held for callback in callbacks if (held := callback.budget_state().get("held_out"))), None)
-    return next((account.get("held_out", BEGAN_EXACT) for account in checkpoint["ledger"].values()), None)
+    states = (account.get("held_out", BEGAN_EXACT) for account in checkpoint["ledger"].values())
+    return next((state | SAME_DATA for state in states), None)
 
 
 def record_budget(budget: HeldOutBudget, folder: Path) -> None:
     """Keeps noisy statistics with a new recording, so that its data can be read again as it was trained on."""
     if budget.mu is not None and not any(folder.glob("round_*")):
         folder.mkdir(parents=True, exist_ok=True)
-        write_file(folder / RECORDED, json.dumps(budget.state_dict()).encode())
+        write_file(folder / RECORDED, json.dumps(budget.state_dict() | SAME_DATA).encode())
 
 
 def recorded_budget(folder: Path | None) -> Mapping[str, Any]:

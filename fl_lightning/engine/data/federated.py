@@ -1,6 +1,7 @@
 """The data that a federation runs on: each client's examples, and the held-out sets."""
 
 import hashlib
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
@@ -85,6 +86,8 @@ class FederatedData:
     """Whether they give the class weights."""
     budget: HeldOutBudget = field(default_factory=HeldOutBudget)
     """Pays for what is fitted on them under a guarantee."""
+    data_id: str = field(default_factory=secrets.token_hex)
+    """The same while the data stays loaded. By a digest, whether statistics are reused would hang on each person."""
     refit: "Callable[[FederatedData, Callable[[Sequence[int]], bool]], None] | None" = None
     """Reads the examples again as `budget` calls for. It is told whether the model takes inputs of a shape."""
     is_covered: bool = False

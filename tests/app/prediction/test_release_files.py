@@ -166,6 +166,17 @@ def test_fit_covers_a_data_module_and_a_second_fit_draws_nothing_anew():
     assert (second.held_out_epsilon, second.uncovered) == (first.held_out_epsilon, ())
 
 
+def test_a_further_fit_on_another_table_draws_and_pays_for_its_own_statistics():
+    dp, paid = DPSGD(noise_multiplier=0.7), []
+    for centre in (130, 130_000):
+        values = np.random.default_rng(0).normal(centre, centre / 6, 2000)
+        Path("t.csv").write_text("\n".join(["pressure,label", *(f"{x},{n % 2}" for n, x in enumerate(values))]))
+        data = TableDataModule(root="t.csv")
+        paid.append(Federation(rounds=1, clients=2, callbacks=[dp]).fit(linear(1), data).privacy[0].held_out_mu)
+        assert data.corpus.reading.features[0].mean == pytest.approx(centre, rel=0.5)
+    assert paid[1] == pytest.approx(paid[0] * 2**0.5, rel=0.05)
+
+
 def test_a_model_sized_by_the_held_out_categories_is_said_to_be_uncovered():
     data = TableDataModule(root="t.csv", positive="ill")
     outcome = Federation(rounds=1, callbacks=[DPSGD(target_epsilon=1)]).fit(linear(*data.task.input_shape), data)
