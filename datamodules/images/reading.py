@@ -51,6 +51,7 @@ class ImageReading:
         width: In pixels.
         pixel_range: Black and white for every image. Files of 8 bits keep theirs if it reaches beyond 0 to 255.
         ranges: Otherwise, black and white for each kind of image whose files do not state them.
+        own_scales: Whether an image of a kind that `ranges` lacks takes the first usual range that holds it.
         from_arrays: Whether the run resized arrays, by torchvision, and not files, by Pillow.
         decided_by_training: Set where the held-out images were too few to find the scale.
     """
@@ -60,6 +61,7 @@ class ImageReading:
     width: int
     pixel_range: Range | None = None
     ranges: dict[str, Range] = field(default_factory=dict)
+    own_scales: bool = False
     from_arrays: bool = False
     decided_by_training: str | None = None
 
@@ -84,9 +86,8 @@ class ImageReading:
         return replace(self, channels=shape[0], height=shape[1], width=shape[2])
 
     def as_dict(self) -> dict[str, Any]:
-        return {"kind": "images"} | {
-            name: value for name, value in asdict(self).items() if name != "decided_by_training"
-        }
+        left_out = {"decided_by_training"} | (set() if self.own_scales else {"own_scales"})
+        return {"kind": "images"} | {name: value for name, value in asdict(self).items() if name not in left_out}
 
     def scale_of(self, pixels: Pixels) -> Range:
         if self.pixel_range is not None:
@@ -123,6 +124,8 @@ class ImageReading:
 
     def _unseen_scale(self, pixels: Pixels) -> Range:
         """For a kind of file that the held-out images lack: the scale of its kin, or else of its type."""
+        if self.own_scales:
+            return usual_range([extent(pixels.values)], whole=pixels.values.dtype.kind != "f")
         if pixels.values.dtype.kind == "f" and pixels.kind != "dicom":
             return self.ranges.get("array") or usual_range([extent(pixels.values)], whole=False)
         kin = [self.ranges[kind] for kind in ("whole", "dicom", "array") if self.ranges.get(kind, BYTE_RANGE)[1] > 255]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -21,6 +22,8 @@ KINDS = ("whole", "float", "dicom", "array")
 RANGES: list[Range] = [(0.0, 1.0), (-1.0, 1.0), *((0.0, float(top)) for top in WHOLE_TOPS), (-1024.0, 3071.0)]
 """The usual scales, with Hounsfield's last. Powers of two follow, for any other."""
 RANGES += [(low * 2.0**power, 2.0**power) for power in range(1, 32) for low in (0, -1)]
+GREY_MARGIN = 8
+"""In deviations. A few images never reach it, and so are read alike in every run."""
 UNDECIDED_SIDE = 64
 USUAL_SIDES = (8, 16, 28, 32, 48, 96, 128)
 BALLOT = DEFAULT_SIDE**2
@@ -43,12 +46,12 @@ def voted_reading(
         counts = dict(zip(questions, sums.counts(answers.view(-1, len(questions)), BALLOT, 1.0), strict=True))
         deviation = sums.deviation(1.0, math.sqrt(len(questions)))
         size = size or _elected_size(counts[_size_of], deviation)
-        # Grey that is read as colour loses nothing, so colour wins a close vote.
-        channels = channels or (1 if counts[_colour_of][0] > 4 * counts[_colour_of][1].clamp(min=0) + deviation else 3)
+        channels = channels or _elected_channels(counts[_colour_of], deviation)
         ranges = {} if pixel_range else _elected_ranges(counts[_scale_of], deviation)
     assert size is not None and channels is not None
     declared = (pixel_range[0], pixel_range[1]) if pixel_range else None
-    return ImageReading(channels=channels, height=size[0], width=size[1], pixel_range=declared, ranges=ranges)
+    reading = ImageReading(channels=channels, height=size[0], width=size[1], pixel_range=declared, ranges=ranges)
+    return replace(reading, own_scales=images is not None and declared is None)
 
 
 def _size_of(pixels: Pixels) -> int:
@@ -82,12 +85,16 @@ def _elected_size(counts: Tensor, deviation: float) -> tuple[int, int]:
     return row + 1, column + 1
 
 
+def _elected_channels(counts: Tensor, deviation: float) -> int:
+    """Grey that is read as colour loses nothing, so colour wins unless the vote is clear."""
+    grey, colour = counts[:2].tolist()
+    return 1 if grey > max(4 * colour, GREY_MARGIN * deviation) else 3
+
+
 def _elected_ranges(counts: Tensor, deviation: float) -> dict[str, Range]:
-    """For each kind, the scale that holds all that surely have votes, or else the likeliest usual one."""
+    """For each kind, the scale that holds all that surely have votes. Without any, each image keeps its own."""
     ranges = {}
     for kind, votes in zip(KINDS, counts.split(len(RANGES)), strict=False):
-        elected = torch.where(votes > max(DECISIVE * deviation, float(votes.max()) / 50))[0].tolist()
-        likeliest = int(votes[: 2 + len(WHOLE_TOPS)].argmax())
-        if elected := elected or [likeliest] * bool(votes[likeliest] > 3 * deviation):
+        if elected := torch.where(votes > max(DECISIVE * deviation, float(votes.max()) / 50))[0].tolist():
             ranges[kind] = min(RANGES[place][0] for place in elected), max(RANGES[place][1] for place in elected)
     return ranges

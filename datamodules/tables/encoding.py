@@ -12,6 +12,8 @@ from fl_lightning.datamodules.options import spellings_of
 
 FARTHEST = 6.0
 """Numbers are clipped at so many spreads."""
+FREQUENCIES = (1, 4, 16, 64)
+"""Of the waves. One of them follows a column whose spread is anything from its own size down to half a percent."""
 SWITCHES = {spelling: spellings_of(value)[0] for value in (True, False) for spelling in spellings_of(value)}
 
 
@@ -37,11 +39,12 @@ class Feature:
         name: The column's.
         categories: One input for each, and none lit for any other. None for a number, which is standardized.
         mean: A number's centre, which also stands in where it is missing.
-        spread: Its standard deviation.
+        spread: Its standard deviation or, where it is rough, its half width.
         unit: What may be typed beside a number. None: anything.
         marks_missing: Whether one more input says that the value is missing.
         hashed: Whether what is no number goes into the reading's hashed inputs, which need no list of categories.
         rough: Whether the centre and the spread may be far off. Large numbers are then damped by asinh before the clip.
+        waves: Whether a number gives sines and cosines of its asinh instead, which need no centre and no spread.
     """
 
     name: str
@@ -52,13 +55,18 @@ class Feature:
     marks_missing: bool = False
     hashed: bool = False
     rough: bool = False
+    waves: bool = False
 
     def __str__(self) -> str:
         return f"{self.name} ({len(self.categories)} categories)" if self.categories else self.name
 
     @property
     def width(self) -> int:
-        return (1 if self.categories is None else len(self.categories)) + self.marks_missing
+        return (self._numeric_inputs if self.categories is None else len(self.categories)) + self.marks_missing
+
+    @property
+    def _numeric_inputs(self) -> int:
+        return 2 * len(FREQUENCIES) if self.waves else 1
 
     def encode(self, value: Value | None) -> list[float]:
         mark = [float(value is None)] * self.marks_missing
@@ -66,14 +74,17 @@ class Feature:
             given = value and (value.category if value.category in self.categories else SWITCHES.get(value.category))
             return [float(given == known) for known in self.categories] + mark
         if value is None or value.category == "none":
-            return [0.0, *[1.0] * self.marks_missing]
+            return [0.0] * self._numeric_inputs + [1.0] * self.marks_missing
         if value.number is None and self.hashed:
-            return [0.0, *mark]
+            return [0.0] * self._numeric_inputs + mark
         if value.number is None or (self.unit is not None and value.unit not in ("", self.unit)):
             raise ValueError(
                 f"'{value.written}' in column '{self.name}' is no number{f' of {self.unit}' if self.unit else ''};"
                 " mend it, or list the column in data.categorical or data.ignore"
             )
+        if self.waves:
+            angles = [frequency * math.asinh(value.number) for frequency in FREQUENCIES]
+            return [wave(angle) / 2 for angle in angles for wave in (math.sin, math.cos)] + mark
         standardized = (value.number - self.mean) / self.spread
         return [max(-FARTHEST, min(math.asinh(standardized) if self.rough else standardized, FARTHEST)), *mark]
 
@@ -103,8 +114,8 @@ class FeatureReading:
         return (self.width or sum(feature.width for feature in self.features) + self.hashed_inputs,)
 
     def with_shape(self, shape: Sequence[int]) -> Self:
-        """The marks of missing values go first, and the hashed inputs take whatever room is left."""
-        bare = [replace(feature, marks_missing=False) for feature in self.features]
+        """The waves and the marks of missing values go first, and the hashed inputs take whatever room is left."""
+        bare = [replace(feature, marks_missing=False, waves=False) for feature in self.features]
         features = self.features if self.shape[0] <= shape[0] else bare
         room = max(shape[0] - sum(feature.width for feature in features), 0)
         return replace(self, features=features, hashed_inputs=room, width=shape[0])

@@ -109,9 +109,9 @@ class FeatureRows:
             found = scales(torch.from_numpy(numbers[self.codes[rows.numpy()][:, columns]]), sums)
             for place in torch.where(~found.surely_text)[0].tolist():
                 name = self.names[columns[place]]
-                number = Feature(name=name, mean=float(found.centres[place]), spread=float(found.spreads[place]))
-                is_hashed = not found.surely_numbers[place]
-                features[name] = replace(number, unit=None, marks_missing=True, hashed=is_hashed, rough=True)
+                number = Feature(name=name, mean=float(found.centres[place]), spread=float(found.widths[place]))
+                number = replace(number, unit=None, marks_missing=True, rough=True, waves=found.are_unreliable)
+                features[name] = replace(number, hashed=not found.surely_numbers[place])
         if undeclared:
             log.info(
                 "Under the guarantee, numbers are scaled by noisy statistics and text is hashed, in: %s. Declared in"

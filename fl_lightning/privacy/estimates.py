@@ -8,24 +8,30 @@ from torch import Tensor
 
 from fl_lightning.privacy.held_out import NoisySums
 
-EXPONENTS = torch.arange(-10, 20)
-"""A number's magnitude is the nearest of these powers of 4."""
-MAGNITUDES = torch.cat([4.0 ** EXPONENTS.double(), -(4.0 ** EXPONENTS.double())])
-ZERO, MISSING, TEXT = range(len(MAGNITUDES), len(MAGNITUDES) + 3)
 DECISIVE = 5.0
 """So many deviations of noise are never met by chance."""
 QUANTILE_BINS = 64
+STEPS = 48
+FEWEST_DEVIATIONS = 4.5
+"""With fewer people than so many deviations of a column's noise, a narrow column such as a pH is not found."""
+SMALL = 5.0
+"""Standardized numbers and codes stay within this, and need no scaling."""
+WIDTH_TO_DEVIATION = 1.63
+"""A bell curve's deviation over the width of the Cauchy curve that fits it best."""
 
 
 @dataclass(frozen=True)
 class Scales:
-    """For each column: its centre and spread, and whether most of its values are surely numbers, or surely text."""
+    """For each column: its centre and half width, and whether most of its values are surely numbers, or surely text.
+
+    With `are_unreliable`, the columns need scaling, and the people are too few beside the noise to give it.
+    """
 
     centres: Tensor
-    spreads: Tensor
+    widths: Tensor
     surely_numbers: Tensor
     surely_text: Tensor
-    people: float
+    are_unreliable: bool
 
 
 def most_common(counts: Tensor, deviation: float, priors: Tensor) -> Tensor:
@@ -33,37 +39,32 @@ def most_common(counts: Tensor, deviation: float, priors: Tensor) -> Tensor:
     return (counts - deviation * (-2 * priors.log()).sqrt()).argmax(-1)
 
 
-def scales(values: Tensor, sums: NoisySums, share: float = 1.0) -> Scales:
-    """Of each column of `values` (N, C), which holds NaN for what is missing and infinity for text.
-
-    A histogram finds the order of magnitude. Rounds of `_refined` then close in, the more the less noise there is.
-    """
-    columns, people = values.shape[1], sums.people(0.05 * share)
-    counts = sums.counts(_magnitude_bins(values), TEXT + 1, 0.35 * share)
-    deviation = sums.deviation(0.35 * share, math.sqrt(columns))
-    priors = torch.where(MAGNITUDES > 0, 0.1, 0.003) * 0.4 ** (EXPONENTS - 2).abs().repeat(2).clamp(max=7)
-    priors[MAGNITUDES == 1] = 1
-    usual = MAGNITUDES[most_common(counts[:, :ZERO], deviation, priors)]
-    centres, spreads = usual * 0.9, usual.abs() * 0.7
-
-    numbers = (people - counts[:, MISSING] - counts[:, TEXT]).clamp(1, people)
-    rounds = min(max(round(math.log2(people / deviation + 1)) - 1, 1), 12)
-    for _ in range(rounds):
-        centres, spreads = _refined(values, centres, spreads, numbers, sums, 0.6 * share / rounds)
-    lead, margin = counts[:, :MISSING].amax(1) - counts[:, TEXT], 1.5 * DECISIVE * deviation
-    surely_numbers = (lead > margin) | (numbers - counts[:, TEXT] > 2 * margin)
-    return Scales(centres, spreads, surely_numbers, counts[:, TEXT] - numbers > margin, people)
+def scales(values: Tensor, sums: NoisySums) -> Scales:
+    """Of each column of `values` (N, C), which holds NaN for what is missing and infinity for text."""
+    people, length = sums.people(0.04), math.sqrt(values.shape[1])
+    centres, widths = _cauchy_fit(values, people, sums, 0.81)
+    is_number = values.isfinite()
+    if people < FEWEST_DEVIATIONS * sums.deviation(1.0, length):
+        # No question about a single column would be settled, so the rest goes to one about them all.
+        has_large = (is_number & (values.abs() > SMALL)).sum(1) > is_number.sum(1) / 10
+        lead = sums.total(2 * has_large[:, None].double() - 1, 0.15)
+        unknown = torch.zeros(values.shape[1], dtype=torch.bool)
+        return Scales(centres, widths, unknown, unknown, are_unreliable=bool(lead >= -sums.deviation(0.15)))
+    lead = sums.total(is_number.double() - values.isinf().double(), 0.15, length)
+    margin = DECISIVE * sums.deviation(0.15, length)
+    return Scales(centres, widths, lead > margin, lead < -margin, are_unreliable=False)
 
 
 def quantile(values: Tensor, level: float, sums: NoisySums) -> float:
     """The value below which this share of the people lie. A bell curve stands in where a histogram is too noisy."""
-    found = scales(values[:, None], sums, 0.4)
-    centre, spread = float(found.centres), float(found.spreads)
-    bins = min(max(round(found.people / sums.deviation(0.6) / 2), 8), QUANTILE_BINS)
+    people = sums.people(0.03)
+    centres, widths = _cauchy_fit(values[:, None], people, sums, 0.37)
+    centre, spread = float(centres), WIDTH_TO_DEVIATION * float(widths)
+    bins = min(max(round(people / sums.deviation(0.6) / 2), 8), QUANTILE_BINS)
     edges = torch.linspace(-4, 4, bins + 1, dtype=torch.float64)
     counts = sums.counts(torch.bucketize((values - centre) / spread, edges[1:-1])[:, None], bins, 0.6)[0]
-    expected = found.people * torch.special.ndtr(edges).diff()
-    doubt = (0.5 * expected + 0.1 * found.people / bins).square()
+    expected = people * torch.special.ndtr(edges).diff()
+    doubt = (0.5 * expected + 0.1 * people / bins).square()
     counts = (expected + (counts - expected) * doubt / (doubt + sums.deviation(0.6) ** 2)).clamp(min=1e-9)
     below = counts.cumsum(0) / counts.sum()
     place = min(int(torch.searchsorted(below, level)), bins - 1)
@@ -71,24 +72,32 @@ def quantile(values: Tensor, level: float, sums: NoisySums) -> float:
     return centre + spread * float(edges[place + 1] - overshoot * 8 / bins)
 
 
-def _magnitude_bins(values: Tensor) -> Tensor:
-    exponents = (values.abs().log2() / 2).round().nan_to_num().clamp(int(EXPONENTS[0]), int(EXPONENTS[-1]))
-    bins = (exponents - EXPONENTS[0]).long() + len(EXPONENTS) * (values < 0)
-    return bins.masked_fill(values == 0, ZERO).masked_fill(values.isnan(), MISSING).masked_fill(values.isinf(), TEXT)
+def _cauchy_fit(values: Tensor, people: float, sums: NoisySums, share: float) -> tuple[Tensor, Tensor]:
+    """Each column's centre and half width, by noisy gradient ascent on a Cauchy likelihood.
 
-
-def _refined(
-    values: Tensor, centres: Tensor, spreads: Tensor, numbers: Tensor, sums: NoisySums, share: float
-) -> tuple[Tensor, Tensor]:
-    """Each number becomes a point on a circle. Their mean's angle tells the centre, and its length the spread.
-
-    That mean is the characteristic function, whose length for a bell curve is exp(-variance / 2).
+    A number's gradient, for the centre and the logarithm of the width, lies within the unit circle however far out it
+    is. The centre moves in units of the width, which grows or shrinks by a factor at each step. So the search widens
+    until it holds the numbers, and then closes in on them, at any magnitude. Missing values only slow it down.
     """
-    angles = ((values - centres) / spreads).clamp(-2.5, 2.5)
-    points = torch.stack([angles.cos(), angles.sin()], dim=2).masked_fill(~values.isfinite()[..., None], 0)
+    is_number, numbers = values.isfinite(), values.double().nan_to_num(0.0, 0.0, 0.0)
+    # The width would shrink to nothing around a value that most people share. Each is blurred, and zeros abstain.
+    blur, sets_width = 0.3 * _last_digit(numbers), numbers != 0
     length = math.sqrt(values.shape[1])
-    across, up = (sums.total(points.flatten(1), share, length).view(-1, 2) / numbers[:, None]).T
-    noise = sums.deviation(share, length) / numbers
-    trust = 1 / (1 + (3 * noise) ** 2)
-    radius = torch.hypot(across, up).minimum(1 - (noise / 2).clamp(0.02, 0.5)).clamp(min=0.2)
-    return centres + trust * spreads * torch.atan2(up, across), spreads * (-2 * radius.log()).sqrt() ** trust
+    noise = sums.deviation(share / STEPS, length) / people
+    centres, widths = numbers.new_zeros(values.shape[1]), numbers.new_ones(values.shape[1])
+    for step in range(STEPS):
+        offsets = (numbers - centres) / widths
+        nearness = 2 / (1 + offsets.square() + (blur / widths).square())
+        gradients = torch.cat([offsets * nearness * is_number, (1 - nearness) * sets_width], dim=1)
+        shift, growth = (sums.total(gradients, share / STEPS, length) / people).chunk(2)
+        rate = 1.35 * math.sqrt(1 - step / STEPS) / (1 + 0.65 * noise**2) ** 1.25
+        centres, widths = centres + 0.28 * rate**0.7 * widths * shift, widths * (rate * growth).exp()
+    return centres, widths
+
+
+def _last_digit(numbers: Tensor) -> Tensor:
+    """What each number seems to be rounded to: 1 for a whole one, 0.1 for one with a decimal, and so on."""
+    unit = 1e-6 * numbers.abs()
+    for decimals in (4, 3, 2, 1, 0):
+        unit = unit.maximum((numbers == numbers.round(decimals=decimals)) * 10.0**-decimals)
+    return unit

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from scipy.optimize import brentq
-from scipy.stats import norm
+from scipy.stats import cauchy, norm
 
 from fl_lightning.engine.api.randomness import Stream
 from fl_lightning.models import Projection
@@ -72,8 +72,31 @@ def test_a_stored_result_is_free_and_a_new_draw_is_paid_for(name, draws):
 def test_scales_are_found_at_any_magnitude(centre, spread):
     values = torch.randn(3000, 1).double() * spread + centre
     found = scales(values, NoisySums(0.27, torch.arange(3000), seeded()))
-    assert float(found.centres) == pytest.approx(centre, abs=0.2 * spread)
-    assert float(found.spreads) == pytest.approx(spread, rel=0.2)
+    cauchy_centre, cauchy_width = cauchy.fit(values.numpy(), loc=centre, scale=spread)
+    assert float(found.centres) == pytest.approx(cauchy_centre, abs=0.1 * spread)
+    assert float(found.widths) == pytest.approx(cauchy_width, rel=0.1)
+
+
+def test_160_people_at_epsilon_1_give_the_scales_of_eight_narrow_columns():
+    centres = torch.tensor([37, 7.4, 140, 2015, -40, 0.02, 250_000, 1.02]).double()
+    spreads = torch.tensor([0.6, 0.06, 3, 8, 4, 0.002, 30_000, 0.008]).double()
+    values, noise = centres + spreads * Stream(1).add_noise(torch.zeros(160, 8).double(), 1.0), seeded()
+    runs = [scales(values, NoisySums(0.263, torch.arange(160), noise)) for _ in range(10)]
+    assert (torch.stack([run.centres - centres for run in runs]) / spreads).abs().quantile(0.95) < 1
+    assert (torch.stack([run.widths for run in runs]) / spreads / 0.61).log().abs().quantile(0.95) < math.log(4)
+
+
+@pytest.mark.parametrize(("shared", "others"), [(0, 300), (0, 0.002), (1, 2), (1, 0), (0.01, 0.05)])
+def test_the_width_does_not_vanish_around_a_value_that_most_people_share(shared, others):
+    values = torch.tensor([shared] * 800 + [others] * 200, dtype=torch.float64)[:, None]
+    found = scales(values, NoisySums(1.0, torch.arange(1000), seeded()))
+    assert 0.03 < float(found.widths) / abs(others - shared) < 2
+
+
+@pytest.mark.parametrize(("centre", "people", "expected"), [(37, 100, True), (0, 100, False), (37, 2000, False)])
+def test_scales_are_unreliable_where_few_people_have_many_columns_that_need_them(centre, people, expected):
+    values = torch.randn(people, 100).double() + centre
+    assert scales(values, NoisySums(0.27, torch.arange(people), seeded())).are_unreliable == expected
 
 
 def test_a_quantile_has_about_its_share_below_it():
