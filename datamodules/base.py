@@ -1,6 +1,7 @@
 """The base of the shipped data modules: a corpus, its held-out sets, and the clients' shares."""
 
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -10,7 +11,7 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from fl_lightning.datamodules.corpus import Corpus, Reading, Split, key_of
+from fl_lightning.datamodules.corpus import Corpus, Reading, Split, key_of, stored_samples
 from fl_lightning.datamodules.images.reading import ImageReading
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.datamodules.partition import partition, trim
@@ -22,11 +23,14 @@ from fl_lightning.datamodules.splitting import (
     read_again,
 )
 from fl_lightning.datamodules.task import with_settings
-from fl_lightning.engine.data.federated import FederatedData, Task, take_public
+from fl_lightning.engine.data.covering import untrained_people
+from fl_lightning.engine.data.federated import ChooseShape, FederatedData, Task, take_public
 from fl_lightning.engine.data.samples import Arrays, ArraySamples, Samples
 from fl_lightning.errors import UserError
 from fl_lightning.privacy.held_out import HeldOutBudget, NoisySums
 from fl_lightning.settings import setting
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -147,11 +151,11 @@ class FederatedDataModule(DataOptions, LightningDataModule):
                 raise UserError(f"site '{name}' has no training examples")
         return parts
 
-    def _refit(self, held: "_Held", data: FederatedData, takes: Callable[[Sequence[int]], bool]) -> None:
+    def _refit(self, held: "_Held", data: FederatedData, choose: ChooseShape) -> None:
         """Puts the inputs that `data.budget` calls for into the data's arrays, and into this module's own loaders."""
         unread, is_noisy = self.corpus.unread, data.budget.mu is not None
         assert unread is not None and data.task is not None
-        reading = self._noisy_reading(unread, data.budget, takes) if is_noisy and unread.source else unread.reading
+        reading = self._noisy_reading(unread, data.budget, choose) if is_noisy and unread.source else unread.reading
         vars(self)["corpus"] = corpus = read_again(self.corpus, reading, self)
         if held.corpus is not corpus:
             held.corpus = corpus
@@ -160,46 +164,71 @@ class FederatedDataModule(DataOptions, LightningDataModule):
         data.task = replace(data.task, input_shape=tuple(corpus.train.inputs.shape[1:]))
         data.preprocessing = self._preprocessing()
         if is_noisy and data.held_out is not None and data.budget.is_pending:
-            samples = self._summed_examples(replace(unread, reading=reading), held.arrays)
+            name = "validation" if corpus.validation else "test"
+            whole = self._whole(name)
+            samples = self._samples(whole)
+            if whole is corpus.splits()[name]:
+                samples.arrays = held.arrays[name]
             data.validation = samples if data.validation is data.held_out else data.validation
             data.held_out = samples
 
-    def _summed_examples(self, unread: Corpus, arrays: Mapping[str, Arrays]) -> ArraySamples:
-        """The held-out examples that noisy class weights, a projection and a threshold are fitted on."""
-        name = "validation" if self.corpus.validation else "test"
-        split, whole = self.corpus.splits()[name], unread.splits()[name]
-        samples = ArraySamples(arrays[name], torch.arange(len(split)))
-        if len(split) < len(whole):
-            # Who is among the first so many depends on everybody else, so a statistic of those alone has no bound.
-            split = decoded(unread.with_splits({"train": whole}), self).train
-            samples = self._samples(split)
-        if split.inputs.ndim < 4:
-            return samples
-        # A copy of a training image is that person again, whose budget the training spends.
-        is_copy = torch.isin(split.content_keys(), self.corpus.train.content_keys())
-        return samples.subset(torch.where(~is_copy)[0])
+    def _whole(self, name: str) -> Split:
+        """A held-out split beyond `test_samples`: who is among the first so many depends on everybody else."""
+        corpus, unread = self.corpus, self.corpus.unread
+        assert unread is not None
+        used, whole = corpus.splits()[name], unread.splits()[name]
+        if len(used) == len(whole):
+            return used
+        return decoded(replace(unread, reading=corpus.reading).with_splits({"train": whole}), self).train
 
-    def _noisy_reading(self, unread: Corpus, budget: HeldOutBudget, takes: Callable[[Sequence[int]], bool]) -> Reading:
+    def _summed_rows(self, unread: Corpus) -> tuple[Tensor, Tensor]:
+        """The source's rows that a noisy reading is fitted on, and each one's person."""
+        corpus, names = self.corpus, [name for name in self.corpus.splits() if name != "train"]
+        assert unread.source is not None and corpus.limited_rows is not None
+        if not names or not self._fits_preprocessing:
+            return unread.train.inputs[:0], unread.train.inputs[:0]
+        held_out = Split.joined([unread.splits()[name] for name in names])
+        # Copies are alike under any reading, so only these training examples have to be decoded again.
+        alike = torch.isin(corpus.train.content_keys(), torch.cat([self._whole(name).content_keys() for name in names]))
+        train = replace(corpus.train, inputs=corpus.limited_rows["train"])[alike]
+        sets = (stored_samples(unread.source, held_out), [stored_samples(unread.source, train)])
+        positions, people = untrained_people(*sets)
+        return held_out.inputs[positions], people
+
+    def _noisy_reading(self, unread: Corpus, budget: HeldOutBudget, choose: ChooseShape) -> Reading:
         source, exact = unread.source, unread.reading
         assert source is not None and exact is not None
-        columns = getattr(source, "names", ())
-        splits = [split for name, split in unread.splits().items() if name != "train"]
-        held_out = Split.joined(splits or [unread.train[:0]])
-        if isinstance(exact, ImageReading) and source.needs_statistics(self):
-            held_out = held_out[~torch.isin(source.keys(held_out.inputs), source.keys(unread.train.inputs))]
-        people = source.keys(held_out.inputs) if held_out.patients is None else held_out.patients
+        rows, people = self._summed_rows(unread)
 
         def estimate(sums: NoisySums) -> dict[str, Any]:
-            reading = source.fit_with_noise(held_out.inputs, self, sums)
-            if reading.shape == exact.shape or takes(reading.shape):
-                return reading.as_dict()
-            if self._gave_its_shape and exact.shape != (len(columns),):
-                budget.uncovered.append("model's input shape")
-            return reading.with_shape(exact.shape).as_dict()
+            return self._for_the_model(source.fit_with_noise(rows, self, sums), unread, budget, choose).as_dict()
 
+        columns = getattr(source, "names", ())
         settings = columns, self.ranges, self.categorical, self.image_size, self.channels, self.pixel_range
         name = f"{key_of(ascii(settings).encode()):x}"
         return exact.from_dict(budget.fit("preprocessing", people, estimate, name=name))
+
+    def _for_the_model(self, noisy: Reading, unread: Corpus, budget: HeldOutBudget, choose: ChooseShape) -> Reading:
+        """The reading at a shape that the model takes. It is the exact one only where that may have sized the model."""
+        assert unread.source is not None and unread.reading is not None
+        if not (shapes := unread.source.open_shapes(noisy.shape, self)):
+            return noisy
+        columns = len(getattr(unread.source, "names", ()))
+        shape = choose([noisy.shape, *[unread.reading.shape] * self._gave_its_shape, *shapes])
+        if shape is None:
+            keys = "data.ranges for every column" if columns else "data.image_size and data.channels"
+            raise UserError(
+                f"the model takes no inputs of the shape {noisy.shape} nor of any usual one, and under a guarantee the"
+                f" held-out examples' exact shape may not be released; set {keys}"
+            )
+        if shape == noisy.shape:
+            return noisy
+        if self._gave_its_shape and shape != (columns,):
+            budget.uncovered.append("model's input shape")
+        if shape[0] < columns:
+            log.warning("The model has %d inputs for %d columns, so some share one; widen it.", shape[0], columns)
+        log.info("The examples are read at the shape %s, which the model takes.", shape)
+        return noisy.with_shape(shape)
 
     def _preprocessing(self) -> dict[str, Any]:
         corpus, inputs = self.corpus, self.corpus.train.inputs
@@ -209,8 +238,7 @@ class FederatedDataModule(DataOptions, LightningDataModule):
         return reading.as_dict() if reading else {"kind": "rows"}
 
     def _samples(self, split: Split) -> ArraySamples:
-        patients = None if self.corpus.some_patients_unknown else split.patients
-        return ArraySamples(Arrays(split.inputs, split.labels, patients=patients), torch.arange(len(split)))
+        return (replace(split, patients=None) if self.corpus.some_patients_unknown else split).samples()
 
     def _loader(self, split: Split | None, *, shuffle: bool) -> DataLoader:
         assert split is not None

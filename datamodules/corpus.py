@@ -5,8 +5,9 @@ import math
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchvision.transforms.v2.functional import resize
@@ -16,6 +17,8 @@ from fl_lightning.datamodules.images.storage import (
     stored,
 )
 from fl_lightning.datamodules.options import DataOptions
+from fl_lightning.engine.data.federated import Shape
+from fl_lightning.engine.data.samples import Arrays, ArraySamples, DatasetSamples, Samples
 from fl_lightning.privacy.held_out import NoisySums
 
 
@@ -46,6 +49,9 @@ class Split:
     def joined(cls, splits: Sequence[Self]) -> Self:
         names = [name for name, column in vars(splits[0]).items() if column is not None]
         return cls(**{name: torch.cat([getattr(split, name) for split in splits]) for name in names})
+
+    def samples(self) -> ArraySamples:
+        return ArraySamples(Arrays(self.inputs, self.labels, patients=self.patients), torch.arange(len(self)))
 
     def resized(self, size: int | None, cache: str = DataOptions.cache) -> Self:
         if size is None or self.inputs.ndim != 4 or self.inputs.shape[2:] == (size, size):
@@ -113,7 +119,41 @@ class Source(Protocol):
     def fit_with_noise(self, rows: Tensor, options: DataOptions, sums: NoisySums) -> Reading:
         """As `fit`, with no way from the examples at these rows to the reading but through `sums`."""
 
+    def open_shapes(self, noisy: Shape, options: DataOptions) -> list[Shape]:
+        """`noisy`, and the other shapes that the settings allow. No example has a say. Empty: there is no choice."""
+
     def read(self, rows: Tensor, reading: Any, cache: str) -> Tensor: ...
+
+
+@runtime_checkable
+class Pictures(Protocol):
+    """A source of images."""
+
+    def pixels(self, row: int) -> np.ndarray:
+        """As they are stored, at their own size and scale."""
+
+
+@dataclass(frozen=True, eq=False)
+class _StoredPictures:
+    source: Pictures
+    split: Split
+
+    @property
+    def patients(self) -> Tensor | None:
+        return self.split.patients
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, Tensor]:
+        return self.source.pixels(int(self.split.inputs[index])), self.split.labels[index]
+
+
+def stored_samples(source: Source, split: Split) -> Samples:
+    """Unread examples in a form that shows which are identical, before any reading has a say in that."""
+    if isinstance(source, Pictures):
+        return DatasetSamples(_StoredPictures(source, split), torch.arange(len(split)))
+    return replace(split, inputs=source.keys(split.inputs)).samples()
 
 
 @dataclass(frozen=True, kw_only=True)

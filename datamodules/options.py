@@ -43,8 +43,10 @@ class DataOptions(Settings):
     categorical: list[str] = setting([], "Columns of a table that are categories, though they hold numbers")
     encoding: str | None = setting(None, "A CSV file's encoding; null: UTF-8, UTF-16 or Windows-1252")
     decimal: Literal[".", ","] | None = setting(None, "A CSV file's decimal mark; null: as its numbers show")
-    patient_ids: Literal["shared", "per_site", "none"] = setting(
-        "shared", "Whether one id is one patient at every site, or only at its own; none ignores the ids"
+    patient_ids: Literal["shared", "per_site", "per_row", "none"] = setting(
+        "shared",
+        "Whether one id is one patient at every site, or only at its own; per_row: without ids, each row is a"
+        " different person; none ignores the ids",
     )
     positive: str | None = setting(None, "Of two classes, the one that sensitivity is about; null: the one named so")
     sensitivity: float | None = setting(

@@ -4,14 +4,17 @@ A privacy guarantee compares two data sets that differ in one record or patient.
 another across a split, or changes the scale that the others are read at.
 """
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from fl_lightning.datamodules.corpus import Corpus, Reading, Split
+from fl_lightning.datamodules.corpus import Corpus, Pictures, Reading, Split, key_of
 from fl_lightning.datamodules.options import DataOptions, spellings_of
 from fl_lightning.engine.api.streams import Streams
+from fl_lightning.engine.data.covering import people_among
 from fl_lightning.engine.data.federated import lots_of
 from fl_lightning.engine.data.identity import folded
 from fl_lightning.errors import UserError
@@ -19,6 +22,8 @@ from fl_lightning.errors import UserError
 TEST_FRACTION = 0.2
 VALIDATION_FRACTION = 0.1
 FEWEST_OF_A_CLASS = 3
+RECOUNTED = 64
+"""So many examples of a class are read, where a run uses too few to tell whether it is rare."""
 DECIDED_BY_ALL = "with data.decide_from=all they decide the split and the scale; set data.decide_from=held_out"
 
 
@@ -28,6 +33,8 @@ def prepare(corpus: Corpus, options: DataOptions) -> Corpus:
     Without `options.hold_out`, no split is cut from the training set, and there may be no test set.
     """
     corpus = _with_declared_classes(corpus, options)
+    if options.patient_ids == "per_row":
+        corpus = _with_row_ids(corpus, options)
     if corpus.private and options.decide_from == "all":
         corpus = replace(read(fitted(corpus, options), options), decided_by_training=DECIDED_BY_ALL)
     if options.hold_out and corpus.test is None and corpus.validation is None:
@@ -42,12 +49,14 @@ def prepare(corpus: Corpus, options: DataOptions) -> Corpus:
         corpus = replace(corpus, validation=None, test=corpus.validation)
     if options.hold_out:
         _check_enough(corpus, options)
-        corpus = replace(corpus, decided_by_training=corpus.decided_by_training or _rare_class(corpus, options))
 
     limits = {"train": options.train_samples, "validation": options.test_samples, "test": options.test_samples}
     used = {name: _limited(split, limits[name], corpus.shuffled) for name, split in corpus.splits().items() if split}
     rows = {name: split.inputs for name, split in used.items()}
-    return decoded(replace(corpus.with_splits(used), unread=corpus, limited_rows=rows), options)
+    corpus = decoded(replace(corpus.with_splits(used), unread=corpus, limited_rows=rows), options)
+    if options.hold_out and corpus.private and corpus.decided_by_training is None:
+        corpus = replace(corpus, decided_by_training=_rare_class(corpus, options))
+    return corpus
 
 
 def decoded(corpus: Corpus, options: DataOptions) -> Corpus:
@@ -103,7 +112,7 @@ def _hold_out(corpus: Corpus, name: str, fraction: float, options: DataOptions) 
         corpus = read(fitted(corpus, options), options)
         rest, held = corpus.train.held_out(fraction, name)
     else:
-        keys = _unit_keys(corpus)
+        keys = _content_keys(corpus, train) if train.patients is None else train.patients
         lots = lots_of(keys, name)
         rest, held = train.divided(lots < fraction, lots_of(keys, "order"))
         if not rest or not held:
@@ -112,11 +121,32 @@ def _hold_out(corpus: Corpus, name: str, fraction: float, options: DataOptions) 
     return replace(corpus.with_splits(corpus.splits() | {"train": rest, name: held}), decided_by_training=decided)
 
 
-def _unit_keys(corpus: Corpus) -> Tensor:
-    train = corpus.train
-    if train.patients is not None:
-        return train.patients
-    return train.content_keys() if corpus.source is None else corpus.source.keys(train.inputs)
+def _content_keys(corpus: Corpus, split: Split) -> Tensor:
+    return split.content_keys() if corpus.source is None else corpus.source.keys(split.inputs)
+
+
+def _with_row_ids(corpus: Corpus, options: DataOptions) -> Corpus:
+    """Each row is a patient, named by all that it holds and by how many such rows come before it.
+
+    Such rows are interchangeable, so one more moves no other. A picture's copies stay one person.
+    """
+    if corpus.train.patients is not None:
+        raise UserError(
+            f"data.patient_ids=per_row is for data without patient ids, and {options.root} has some; leave it out, or"
+            " remove the ids"
+        )
+    splits = {}
+    for name, split in corpus.splits().items():
+        ids = _content_keys(corpus, split)
+        if not isinstance(corpus.source, Pictures) and split.inputs.ndim < 3:
+            labels = [corpus.class_names[label] if split.labels.ndim == 1 else label for label in split.labels.tolist()]
+            sites = [""] * len(split) if split.sites is None else [corpus.site_names[site] for site in split.sites]
+            seen: Counter[str] = Counter()
+            for place, row in enumerate(map(ascii, zip(ids.tolist(), labels, sites, strict=True))):
+                seen[row] += 1
+                ids[place] = key_of(f"{name} {row} {seen[row]}".encode())
+        splits[name] = replace(split, patients=ids)
+    return corpus.with_splits(splits)
 
 
 def _limited(split: Split, limit: int | None, shuffled: bool) -> Split:
@@ -154,15 +184,42 @@ def _with_declared_classes(corpus: Corpus, options: DataOptions) -> Corpus:
 
 def _rare_class(corpus: Corpus, options: DataOptions) -> str | None:
     """The model has a named output for each class. That is the task's definition, unless it singles people out."""
-    if not corpus.private or corpus.train.labels.ndim != 1 or corpus.label_column in options.ranges:
+    unread, is_multilabel = corpus.unread, corpus.train.labels.ndim == 2
+    assert unread is not None
+    if not is_multilabel and corpus.label_column in options.ranges:
         return None
-    everyone = Split.joined([replace(split, inputs=split.labels) for split in corpus.splits().values()])
-    people = torch.arange(len(everyone)) if everyone.patients is None else everyone.patients
-    holders = torch.stack([everyone.labels, people]).unique(dim=1)[0].bincount()
-    for label in torch.where((holders > 0) & (holders < (FEWEST_OF_A_CLASS if options.version > 1 else 2)))[0]:
+    fewest = FEWEST_OF_A_CLASS if options.version > 1 else 2
+    used = list(corpus.splits().values())
+    every_class = torch.cat([_classes_of(split) for split in unread.splits().values()])
+    classes, people = torch.cat([_classes_of(split) for split in used]), _people_in(used, options)
+    for label in [1] if is_multilabel else every_class.unique().tolist():
+        holders = people[classes == label]
+        if len(holders.unique()) < fewest and len(holders) < (every_class == label).sum():
+            members = Split.joined([split[_classes_of(split) == label] for split in unread.splits().values()])
+            recounted = decoded(unread.with_splits({"train": _limited(members, RECOUNTED, False)}), options).train
+            holders = _people_in([recounted], options)
+        if not 0 < len(holders.unique()) < fewest:
+            continue
+        if is_multilabel:
+            return (
+                f"the labels are one-hot but for fewer than {fewest} people, who would make the model a multi-label"
+                " one; give each of their rows exactly one class"
+            )
         return (
-            f"class '{corpus.class_names[label]}' has fewer than {FEWEST_OF_A_CLASS} records or patients, whom the"
-            " model's outputs would show; merge it with another, or list the classes in"
+            f"class '{corpus.class_names[label]}' has fewer than {FEWEST_OF_A_CLASS} different records or patients,"
+            " whom the model's outputs would show; merge it with another, or list the classes in"
             f" data.ranges.{corpus.label_column}"
         )
     return None
+
+
+def _classes_of(split: Split) -> Tensor:
+    """Multi-label rows count as two classes: 0 for the one-hot ones, and 1 for those that make the task multi-label."""
+    return split.labels if split.labels.ndim == 1 else (split.labels.sum(1) != 1).long()
+
+
+def _people_in(splits: Sequence[Split], options: DataOptions) -> Tensor:
+    if options.version > 1:
+        return torch.cat(people_among([split.samples() for split in splits]))
+    known = [split.patients for split in splits if split.patients is not None]
+    return torch.cat(known) if known else torch.arange(sum(map(len, splits)))

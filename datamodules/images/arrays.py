@@ -18,6 +18,7 @@ from fl_lightning.datamodules.images.storage import CHUNK_VALUES, file_identity,
 from fl_lightning.datamodules.images.votes import voted_reading
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.engine.api.streams import Streams
+from fl_lightning.engine.data.federated import Shape
 from fl_lightning.errors import UserError
 from fl_lightning.files import unpacking_limit
 from fl_lightning.privacy.held_out import NoisySums
@@ -63,6 +64,12 @@ class ImageArrays:
         images = self._images(rows) if self.needs_statistics(options) else None
         reading = voted_reading(images, (height, width), options.channels or channels, options.pixel_range, sums)
         return replace(reading, from_arrays=True)
+
+    def open_shapes(self, noisy: Shape, options: DataOptions) -> list[Shape]:
+        return []
+
+    def pixels(self, row: int) -> np.ndarray:
+        return next(self._images(torch.tensor([row]))).values
 
     def read(self, rows: Tensor, reading: ImageReading, cache: str) -> Tensor:
         shape = (reading.channels, reading.height, reading.width)

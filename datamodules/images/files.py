@@ -15,16 +15,25 @@ from fl_lightning.datamodules.corpus import Split, key_of
 from fl_lightning.datamodules.images.decoding import decode
 from fl_lightning.datamodules.images.dicom import is_dicom, patient_id
 from fl_lightning.datamodules.images.pixels import Pixels
-from fl_lightning.datamodules.images.reading import FEW_IMAGES, ImageReading, fit_ranges, fit_shape, report_faults
+from fl_lightning.datamodules.images.reading import (
+    DEFAULT_SIDE,
+    FEW_IMAGES,
+    ImageReading,
+    fit_ranges,
+    fit_shape,
+    report_faults,
+)
 from fl_lightning.datamodules.images.storage import file_identity, stored
 from fl_lightning.datamodules.images.votes import voted_reading
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.engine.api.streams import Streams
+from fl_lightning.engine.data.federated import Shape
 from fl_lightning.errors import UserError
 from fl_lightning.privacy.held_out import NoisySums
 
 SAMPLE = 2 * FEW_IMAGES
 """How many held-out files of each site and suffix are looked at to settle the reading."""
+USUAL_SIDES = (8, 16, 28, 32, 48, 64, 96, 128)
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,17 @@ class ImageFiles:
     def fit_with_noise(self, rows: Tensor, options: DataOptions, sums: NoisySums) -> ImageReading:
         size = (options.image_size, options.image_size) if options.image_size else None
         return voted_reading(self._decoded(rows.tolist()), size, options.channels, options.pixel_range, sums)
+
+    def open_shapes(self, noisy: Shape, options: DataOptions) -> list[Shape]:
+        if options.image_size and options.channels:
+            return []
+        sides = sorted(range(1, DEFAULT_SIDE + 1), key=lambda side: (side not in USUAL_SIDES, abs(side - noisy[1])))
+        sizes = [noisy[1:], *(() if options.image_size else ((side, side) for side in sides))]
+        channel_counts = [options.channels] if options.channels else dict.fromkeys((noisy[0], 1, 3))
+        return [(channels, *size) for size in sizes for channels in channel_counts]
+
+    def pixels(self, row: int) -> np.ndarray:
+        return next(self._decoded([row])).values
 
     def read(self, rows: Tensor, reading: ImageReading, cache: str) -> Tensor:
         def chunks() -> Iterator[np.ndarray]:

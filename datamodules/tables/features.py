@@ -18,6 +18,7 @@ from fl_lightning.datamodules.options import DataOptions, spellings_of
 from fl_lightning.datamodules.tables import cells
 from fl_lightning.datamodules.tables.encoding import Feature, FeatureReading, Value
 from fl_lightning.datamodules.tables.sheet import Sheet, column_key
+from fl_lightning.engine.data.federated import Shape
 from fl_lightning.engine.data.identity import folded
 from fl_lightning.errors import UserError
 from fl_lightning.privacy.estimates import scales
@@ -121,6 +122,9 @@ class FeatureRows:
             )
         hashed_inputs = HASHED_INPUTS_A_COLUMN * sum(feature.hashed for feature in features.values())
         return FeatureReading([features[name] for name in names], min(hashed_inputs, MOST_HASHED_INPUTS))
+
+    def open_shapes(self, noisy: Shape, options: DataOptions) -> list[Shape]:
+        return [noisy, (len(self.names),)] if self.needs_statistics(options) else []
 
     def read(self, rows: Tensor, reading: FeatureReading, cache: str) -> Tensor:
         columns, codes = {name: column for column, name in enumerate(self.names)}, self.codes[rows.numpy()]

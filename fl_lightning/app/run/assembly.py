@@ -20,7 +20,7 @@ from fl_lightning.app.run.launch import bound_tasks, cores_of_process
 from fl_lightning.datamodules.files import FolderDataModule, NpzDataModule, TableDataModule
 from fl_lightning.datamodules.named import NAMED, NamedDataModule
 from fl_lightning.datamodules.options import DataOptions
-from fl_lightning.datamodules.wrapped import WrappedDataModule, infer_task
+from fl_lightning.datamodules.wrapped import WrappedDataModule, settle_task
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.data.batches import BatchParts
 from fl_lightning.engine.data.covering import cover_held_out, planned_mu
@@ -123,7 +123,7 @@ def build_module(
         data.is_covered = True
         if own is not None:
             return own
-        task = data.task = data.task or infer_task(data)
+        task = data.task = data.task or settle_task(data, config.data)
     if section.name == ModelSection.name and config.data.name == "table" and len(task.input_shape) == 1:
         log.info("The table holds features and no images, so the model is linear; model.name=mlp is the other choice.")
         section.name = "linear"

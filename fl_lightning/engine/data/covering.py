@@ -5,11 +5,13 @@ import json
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -18,10 +20,13 @@ from fl_lightning.engine.api.contract import Capability
 from fl_lightning.engine.api.streams import Streams, isolated_globals
 from fl_lightning.engine.data.batches import labels_of
 from fl_lightning.engine.data.copies import Copies
-from fl_lightning.engine.data.federated import FederatedData, balanced_weights
+from fl_lightning.engine.data.federated import FederatedData, Shape, Task, balanced_weights
+from fl_lightning.engine.data.records import DIFFERENT_PEOPLE, people_of_examples
 from fl_lightning.engine.data.samples import Samples
 from fl_lightning.engine.data.sampling import Batching
+from fl_lightning.engine.local.stand_in import StandInTrainer, call_step, transferred
 from fl_lightning.engine.options import FederationOptions, LocalWork
+from fl_lightning.errors import UserError
 from fl_lightning.files import read_json, write_file
 from fl_lightning.privacy.accounting import calibrate, epsilon_of
 from fl_lightning.privacy.events import Gaussian
@@ -38,6 +43,7 @@ BEGAN_EXACT = {"began_exact": True}
 SAME_DATA = {"data_id": None}
 """A run that is resumed or replayed loads its data anew, and keeps its statistics."""
 RECORDED = "held_out.json"
+CPU = torch.device("cpu")
 
 
 def planned_mu(
@@ -86,8 +92,10 @@ def cover_held_out(
     is_exposed = mu is None and data.private and not data.held_out_is_public
     data.budget = HeldOutBudget(mu, purposes, partial(_noised, streams), purposes if is_exposed else (), data.data_id)
     data.budget.take_up(stored)
-    if data.refit is not None:
-        data.refit(data, partial(_takes, module))
+    if data.refit is not None and task is not None:
+        data.refit(data, partial(_first_taken, module, task))
+    if mu and data.budget.is_pending:
+        _leave_out_training_people(data)
     if data.balances_classes:
         _balance_classes(data, module)
     if mu == 0 and purposes:
@@ -118,9 +126,51 @@ def recorded_budget(folder: Path | None) -> Mapping[str, Any]:
     return read_json(folder / RECORDED) if folder and (folder / RECORDED).is_file() else BEGAN_EXACT
 
 
+def people_among(sets: Sequence[Samples]) -> list[Tensor]:
+    """A number for the person behind each example: identical records are one, and so are ids that share a picture."""
+    copies = Copies(sets)
+    people = copies.record_ids if copies.patients is None else people_of_examples(copies.patients, copies.record_ids)
+    return [torch.from_numpy(own.astype(np.int64)) for own in people]
+
+
 def people_of(samples: Samples) -> Tensor:
-    """A number for the person behind each example: the patient where known, and else the record."""
-    return torch.from_numpy(Copies([samples]).record_ids[0]) if samples.people is None else samples.people
+    return people_among([samples])[0]
+
+
+def untrained_people(held_out: Samples, training: Sequence[Samples]) -> tuple[Tensor, Tensor]:
+    """The positions of the held-out examples whose people are in no training set, and a number for each one's person.
+
+    Only those may be summed over: the training spends the others' budget.
+    """
+    people, *trained = people_among([held_out, *training])
+    is_trained = torch.isin(people, torch.cat(trained))
+    if held_out.people is not None and any(samples.people is None for samples in training):
+        people = people_of(held_out)
+        is_trained = torch.isin(people, people[is_trained])
+    if is_trained.any():
+        log.warning(
+            "%d of %d held-out examples belong to people with a record in the training data too, and are left out of"
+            " the noisy statistics. %s",
+            is_trained.sum(),
+            len(held_out),
+            DIFFERENT_PEOPLE,
+        )
+    return torch.where(~is_trained)[0], people[~is_trained]
+
+
+def _leave_out_training_people(data: FederatedData) -> None:
+    def apart(samples: Samples | None) -> Samples | None:
+        if not samples:
+            return samples
+        if not len(positions := untrained_people(samples, data.clients)[0]):
+            raise UserError(
+                "every held-out example belongs to a person in the training data, so no guarantee covers a threshold,"
+                f" class weights or a projection that is fitted on them; hold out other people. {DIFFERENT_PEOPLE}"
+            )
+        return samples.subset(positions)
+
+    are_one, data.held_out = data.validation is data.held_out, apart(data.held_out)
+    data.validation = data.held_out if are_one else apart(data.validation)
 
 
 def _mu_beside(defence: Any, data: FederatedData, options: FederationOptions, work: LocalWork) -> float | None:
@@ -158,14 +208,30 @@ def _noised(streams: Streams, name: str, values: Tensor, deviation: float) -> Te
     return noisy[0]
 
 
-def _takes(module: nn.Module | None, shape: Sequence[int]) -> bool:
+def _first_taken(module: nn.Module | None, task: Task, shapes: Sequence[Shape]) -> Shape | None:
+    """The first of these shapes that the model takes. Rows may also be as wide as any side of its weights."""
     if module is None:
+        return shapes[0]
+    with suppress(Exception), torch.no_grad(), isolated_globals():
+        probe = copy.deepcopy(module).cpu().float().eval()
+        weights = (weight for weight in probe.parameters() if not nn.parameter.is_lazy(weight))
+        widths = [(side,) for weight in weights for side in reversed(weight.shape)] if len(shapes[0]) == 1 else []
+        labels = torch.zeros((2, task.classes) if task.multilabel else 2, dtype=torch.long)
+        tried = dict.fromkeys([*shapes, *widths])
+        return next((shape for shape in tried if _takes(probe, torch.zeros(2, *shape), labels)), None)
+    return None
+
+
+def _takes(module: Any, inputs: Tensor, labels: Tensor) -> bool:
+    with suppress(Exception):
+        output = module(inputs)
+        if len(getattr(output, "logits", output)) == len(inputs):
+            return True
+    # A module may have no forward, or reshape a batch before that gets it.
+    with suppress(Exception), StandInTrainer(training=True).driving(module):
+        call_step(module.training_step, transferred(module, (inputs, labels), device=CPU, dtype=inputs.dtype), 0)
         return True
-    try:
-        with torch.no_grad(), isolated_globals():
-            return len(copy.deepcopy(module).cpu().float().eval()(torch.zeros(2, *shape))) == 2
-    except Exception:
-        return False
+    return False
 
 
 def _balance_classes(data: FederatedData, module: Any) -> None:

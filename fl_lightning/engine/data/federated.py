@@ -16,6 +16,9 @@ from fl_lightning.privacy.held_out import HeldOutBudget
 
 MIN_PUBLIC = 100
 """The fewest examples that make a public split."""
+Shape = tuple[int, ...]
+ChooseShape = Callable[[Sequence[Shape]], Shape | None]
+"""From the shapes that inputs may have, the best first, to one that the model takes."""
 
 
 @dataclass(frozen=True)
@@ -88,8 +91,8 @@ class FederatedData:
     """Pays for what is fitted on them under a guarantee."""
     data_id: str = field(default_factory=secrets.token_hex)
     """The same while the data stays loaded. By a digest, whether statistics are reused would hang on each person."""
-    refit: "Callable[[FederatedData, Callable[[Sequence[int]], bool]], None] | None" = None
-    """Reads the examples again as `budget` calls for. It is told whether the model takes inputs of a shape."""
+    refit: "Callable[[FederatedData, ChooseShape], None] | None" = None
+    """Reads the examples again as `budget` calls for."""
     is_covered: bool = False
     """Whether `budget` was opened for the model that was built on this data, so that a fit is to go on with it."""
 
