@@ -4,7 +4,8 @@ import hashlib
 import inspect
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +17,8 @@ from torch import Tensor, nn
 from fl_lightning.errors import UserError
 
 HUBS = ("timm", "hf")
+UNSTORED = ("_name_or_path", "id2label", "label2id")
+"""What a Hugging Face configuration says about its maker's folders, and about a head that is not used."""
 
 
 class Backbone(nn.Module):
@@ -32,6 +35,7 @@ class Backbone(nn.Module):
             image is resized to `size`.
         interpolation: `bicubic` or `bilinear`.
         bgr: Whether the body takes blue first.
+        body_settings: What builds the body anew, in plain values.
     """
 
     mean: Tensor
@@ -47,11 +51,15 @@ class Backbone(nn.Module):
         shortest_side: int | None = None,
         interpolation: str = "bicubic",
         bgr: bool = False,
+        body_settings: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.body = body
         self.size, self.shortest_side, self.interpolation, self.bgr = size, shortest_side, interpolation, bgr
         self.frozen = False
+        steps = {"size": size, "shortest_side": shortest_side, "interpolation": interpolation, "bgr": bgr}
+        self.architecture = body_settings and {"body": body_settings, "mean": mean, "std": std, **steps}
+        """What `build_backbone` takes."""
         self.register_buffer("mean", torch.tensor(mean).view(1, -1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std).view(1, -1, 1, 1), persistent=False)
 
@@ -121,34 +129,98 @@ def load_backbone(name: str, size: int | None = None) -> Backbone:
     Images get the model's own preprocessing. With a `size`, the whole image is resized to it, and nothing is cut off.
     """
     hub, _, source = name.partition("/")
-    try:
+    with _explained(name, "from the hub or as a folder"):
         return _from_timm(source, size) if hub == "timm" else _from_transformers(source, size)
-    except ImportError as error:
-        raise UserError(f"model '{name}' needs an extra: pip install '.[{hub}]' in the checkout ({error})") from error
-    except (OSError, RuntimeError, ValueError, KeyError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(f"cannot load model '{name}' from the hub or as a folder: {cause}") from error
 
 
-def setting_that_runs_code(name: str) -> str | None:
+def build_backbone(name: str, architecture: Mapping[str, Any]) -> Backbone:
+    """A backbone without its weights, from a `Backbone.architecture` alone."""
+    steps = dict(architecture)
+    with offline(name), _explained(name, "from its stored architecture"):
+        build = _timm_body if name.startswith("timm/") else _transformers_body
+        return Backbone(build(**steps.pop("body")), **steps, body_settings=architecture["body"])
+
+
+@contextmanager
+def offline(name: str) -> Iterator[None]:
+    """Keeps both libraries from the hub. A configuration may name further models, which they would look up."""
+    with _explained(name, "offline"):
+        from huggingface_hub import constants
+
+    was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = was_offline
+
+
+def setting_that_runs_code(name: str, architecture: Mapping[str, Any] | None) -> str | None:
     """A key in an `hf/` model's configuration that names code to fetch or to import. Weights never run any."""
     hub, _, source = name.partition("/")
     if hub != "hf":
         return None
-    try:
+    with _explained(name, "from the hub or as a folder"):
         from transformers import PretrainedConfig
 
-        settings = json.dumps(PretrainedConfig.get_config_dict(source)[0])
-    except (ImportError, OSError, ValueError) as error:
-        raise UserError(f"cannot read the configuration of model '{name}', with the extra hf: {error}") from error
+        settings = json.dumps(architecture or PretrainedConfig.get_config_dict(source)[0])
     found = re.search(r'"(auto_map|quantization_config|\w*_implementation\w*(?=": (?!null|"eager"|"sdpa")))"', settings)
     return found[1] if found else None
+
+
+@contextmanager
+def _explained(name: str, how: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        extra = name.partition("/")[0]
+        raise UserError(f"model '{name}' needs an extra: pip install '.[{extra}]' in the checkout ({error})") from error
+    except (AssertionError, AttributeError, OSError, RuntimeError, TypeError, ValueError, KeyError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"cannot load model '{name}' {how}: {cause}") from error
+
+
+def _timm_body(name: str, arguments: dict[str, Any], inputs: dict[str, Any], eps: float | None) -> nn.Module:
+    import timm
+
+    # `create_model` would also take a repository or a file of weights.
+    body = timm.models.model_entrypoint(name)(pretrained=False, pretrained_cfg=inputs, **arguments | {"num_classes": 0})
+    for layer in _batch_norms(body) if eps else ():
+        layer.eps = eps
+    return body
+
+
+def _timm_settings(source: str, body: Any) -> dict[str, Any]:
+    from timm.models import _hub, parse_model_name
+
+    scheme, place = parse_model_name(source)
+    read = _hub.load_model_config_from_path if scheme == "local-dir" else _hub.load_model_config_from_hf
+    _, name, arguments = read(place) if scheme else (None, place.partition(".")[0], {})
+    # A few models get another epsilon along with their pretrained weights.
+    epsilons = {layer.eps for layer in _batch_norms(body)}
+    return {
+        "name": name,
+        "arguments": arguments,
+        "inputs": {key: body.pretrained_cfg[key] for key in ("input_size", "fixed_input_size")},
+        "eps": epsilons.pop() if len(epsilons) == 1 else None,
+    }
+
+
+def _batch_norms(body: nn.Module) -> list[Any]:
+    return [layer for layer in body.modules() if isinstance(layer, nn.BatchNorm2d)]
+
+
+def _transformers_body(config: dict[str, Any], pooled: bool) -> nn.Module:
+    from transformers import CONFIG_MAPPING, AutoModel
+
+    model = AutoModel.from_config(CONFIG_MAPPING[config["model_type"]].from_dict(config), trust_remote_code=False)
+    return _PooledOutput(model.float(), pooled=pooled)
 
 
 def _from_timm(source: str, size: int | None) -> Backbone:
     import timm
 
-    body = timm.create_model(f"local-dir:{source}" if Path(source).is_dir() else source, pretrained=True, num_classes=0)
+    source = f"local-dir:{source}" if Path(source).is_dir() else source
+    body = timm.create_model(source, pretrained=True, num_classes=0)
     published = timm.data.resolve_model_data_config(body)
     side = published["input_size"][-1]
     return Backbone(
@@ -158,6 +230,7 @@ def _from_timm(source: str, size: int | None) -> Backbone:
         std=published["std"],
         shortest_side=None if size else max(int(side / published["crop_pct"]), side),
         interpolation="bilinear" if published["interpolation"] == "bilinear" else "bicubic",
+        body_settings=_timm_settings(source, body),
     )
 
 
@@ -175,6 +248,7 @@ def _from_transformers(source: str, size: int | None) -> Backbone:
     top = 255 * (processor.rescale_factor if getattr(processor, "do_rescale", False) else 1)
     # A classifier's checkpoint has no pooler, and transformers would fill one in at random.
     pooled = not any("pooler" in key for key in loading["missing_keys"])
+    config = json.loads(model.config.to_json_string(use_diff=False), object_hook=_without_unstored)
     return Backbone(
         _PooledOutput(model.float(), pooled=pooled),
         size=size or side,
@@ -183,7 +257,12 @@ def _from_transformers(source: str, size: int | None) -> Backbone:
         shortest_side=None if size else shortest_side,
         interpolation="bilinear" if getattr(processor, "resample", None) == Image.Resampling.BILINEAR else "bicubic",
         bgr=bool(getattr(processor, "do_flip_channel_order", False)),
+        body_settings={"config": config, "pooled": pooled},
     )
+
+
+def _without_unstored(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in UNSTORED}
 
 
 def _published_sides(processor: Any) -> tuple[int, int | None]:

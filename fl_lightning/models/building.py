@@ -1,5 +1,6 @@
 """Builds a shipped model by its name, to fit a task."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import nn
 
 from fl_lightning.engine.data.federated import Task
 from fl_lightning.errors import UserError, unknown
-from fl_lightning.models.backbones import HUBS, Backbone, load_backbone
+from fl_lightning.models.backbones import HUBS, Backbone, build_backbone, load_backbone
 from fl_lightning.models.classifier import Classifier
 from fl_lightning.models.networks import NETWORKS, build_network, zero_head
 from fl_lightning.models.projection import ProjectedBackbone, Projection
@@ -31,6 +32,7 @@ def build_classifier(
     input_size: int | None = None,
     grid: int = DEFAULT_GRID,
     project: int | None = None,
+    architecture: Mapping[str, Any] | None = None,
     **recipe: Any,
 ) -> Classifier:
     """A network, or a linear head on fixed or pretrained features.
@@ -43,6 +45,7 @@ def build_classifier(
         input_size: The side that a backbone sees.
         grid: The side that scattering pools each channel to.
         project: The directions that frozen features are projected on; the projection is still to be fitted.
+        architecture: A pretrained backbone's, to build it without its weights and without the hub.
         **recipe: `Classifier`'s optimizer settings.
     """
     recipe |= {"class_weights": task.class_weights}
@@ -52,7 +55,11 @@ def build_classifier(
         return Classifier(build_network(name, task.input_shape, task.classes, norm), **recipe)
     if len(task.input_shape) != 3:
         raise UserError(f"model {name} takes images, but an example has the shape {task.input_shape}")
-    backbone = Scattering(input_size, grid) if name == "scattering" else load_backbone(name, input_size).eval()
+    backbone: Backbone
+    if name == "scattering":
+        backbone = Scattering(input_size, grid)
+    else:
+        backbone = (build_backbone(name, architecture) if architecture else load_backbone(name, input_size)).eval()
     if project is not None:
         backbone = ProjectedBackbone(backbone.freeze(), Projection(_feature_count(backbone, task), project))
     head = zero_head(_feature_count(backbone, task), task.classes)

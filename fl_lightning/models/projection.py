@@ -84,7 +84,7 @@ class ProjectedBackbone(Backbone):
 
     def __init__(self, body: Backbone, projection: Projection) -> None:
         super().__init__(body, size=body.size, mean=[0.0], std=[1.0])
-        self.projection = projection
+        self.projection, self.architecture = projection, body.architecture
         self.freeze()
 
     def forward(self, images: Tensor) -> Tensor:

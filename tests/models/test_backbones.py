@@ -1,7 +1,16 @@
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
 import pytest
 import torch
 
-from fl_lightning.models.backbones import Backbone, load_backbone
+from fl_lightning import load_model
+from fl_lightning.app.prediction.description import digest_of
+from fl_lightning.errors import UserError
+from fl_lightning.models.backbones import Backbone, build_backbone, load_backbone
 from helpers import SMALL, summary
 
 
@@ -88,3 +97,68 @@ def test_a_hugging_face_model_gets_its_own_preprocessing(kind):
     expected = output.last_hidden_state[:, 0] if kind == "mae" else getattr(output, "pooler_output", output)
     assert torch.cosine_similarity(features, expected).min() > 0.999
     assert torch.equal(features, backbone(images / 127.5 - 1))
+    assert_rebuilt(backbone, "hf/folder")
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """The paths that a mock of the hub, which has no model, was asked for."""
+    constants, asked = pytest.importorskip("huggingface_hub.constants"), []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_error(404)
+
+        do_HEAD = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        settings = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": "hub"}
+        for name, value in (settings | {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_TELEMETRY": True}).items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield asked
+        server.shutdown()
+
+
+def test_a_stored_model_needs_neither_the_hub_nor_the_backbones_folder(backbone, cli, hub):
+    assert cli("train", *SMALL, *backbone, "model.project=4", "output_dir=run")[0] == 0
+    name, images = backbone[0].partition("=")[2], torch.rand(2, 1, 8, 8)
+    expected, stored = load_backbone(name, 28).freeze()(images), json.loads(Path("run/model.json").read_text())
+    assert str(Path.cwd()) not in json.dumps(stored)
+
+    def loaded(version, **model):
+        changed = stored | {"format_version": version, "model": stored["model"] | model}
+        plain = {key: value for key, value in changed.items() if key not in ("digest", "sha256")}
+        Path("run/model.json").write_text(
+            json.dumps(changed | {"digest": digest_of(changed)} if version > 1 else plain)
+        )
+        return load_model("run").module.backbone.body(images)
+
+    assert torch.equal(loaded(1, architecture=None, source=str(Path("folder").resolve())), expected)
+    shutil.rmtree("folder")
+    remote = "hf/someone/model" if name == "hf/folder" else "timm/hf-hub:someone/model"
+    assert torch.equal(loaded(2, name=remote), expected)
+    for version, remedy in ((2, "lacks the architecture"), (1, "--allow-code")):
+        with pytest.raises(UserError, match=remedy):
+            loaded(version, name=remote, architecture=None)
+    assert hub == []
+
+
+@pytest.mark.parametrize("name", ["fbnetc_100", "test_vit"])
+def test_a_timm_architecture_builds_the_pretrained_function(name):
+    timm = pytest.importorskip("timm")
+    arguments = {"img_size": 32, "depth": 1} if name == "test_vit" else {}
+    timm.models.save_for_hf(
+        timm.create_model(name, **arguments), "folder", model_args=arguments, safe_serialization=True
+    )
+    assert_rebuilt(load_backbone("timm/folder", 32), "timm/folder")
+
+
+def assert_rebuilt(backbone, name):
+    rebuilt, images = build_backbone(name, json.loads(json.dumps(backbone.architecture))), torch.rand(2, 3, 40, 48)
+    rebuilt.load_state_dict(backbone.state_dict())
+    torch.testing.assert_close(rebuilt.freeze()(images), backbone.freeze()(images))

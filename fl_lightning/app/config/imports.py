@@ -10,12 +10,18 @@ from typing import Any
 from fl_lightning.errors import UserError
 
 
+def split_class_path(class_path: str) -> tuple[str, str]:
+    """The module or file, and the class's name."""
+    module, _, name = class_path.rpartition(":" if ":" in class_path else ".")
+    return module, name
+
+
 def import_class(class_path: str, base: Any, section: str) -> Any:
     """Finds `module.Class`, `module:Class` or `file.py:Class`, also in the working folder.
 
     A function that is annotated to return such a class, as torchvision's `resnet18` is, stands for one.
     """
-    module, _, name = class_path.rpartition(":" if ":" in class_path else ".")
+    module, name = split_class_path(class_path)
     folder = Path.cwd()
     if module.endswith(".py"):
         folder, module = Path(module).resolve().parent, Path(module).stem

@@ -1,15 +1,17 @@
 """`model.json`: all that is needed, beside the weights, to apply a run's model to raw files."""
 
 import hashlib
-import inspect
 import json
+import sys
 import zipfile
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fl_lightning.app.config.imports import import_class
+from torch import nn
+
+from fl_lightning.app.config.imports import split_class_path
 from fl_lightning.app.config.schema import Config
 from fl_lightning.app.prediction.shapes import check_description
 from fl_lightning.app.run.folder import RunFolder, strict
@@ -29,13 +31,13 @@ UNTIED = (
 
 
 def describe_model(
-    config: Config, data: FederatedData, outcome: Outcome, folder: RunFolder, *, finished: bool
+    config: Config, module: nn.Module, data: FederatedData, outcome: Outcome, folder: RunFolder, *, finished: bool
 ) -> dict[str, Any]:
     """Follows the saving of the weights. Under a guarantee, each value is a setting, public or covered by it."""
     has_threshold = finished or data.budget.mu is None
     description = {
         "format_version": FORMAT_VERSION,
-        "model": {key: getattr(config.model, key) for key in MODEL_KEYS} | _locations(config),
+        "model": {key: getattr(config.model, key) for key in MODEL_KEYS} | _how_to_build(config, module),
         "precision": config.fabric.precision,
         "task": asdict(data.task) if data.task else None,
         "preprocessing": data.preprocessing,
@@ -100,10 +102,11 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _locations(config: Config) -> dict[str, str]:
-    """Where the model's own files are, for a process in another working folder."""
-    if (class_path := config.model.class_path) is not None:
-        source = getattr(inspect.getmodule(import_class(class_path, object, "model")), "__file__", None)
-        return {"source": str(Path(source).resolve())} if source else {}
-    source = config.model.name.partition("/")[2]
-    return {"source": str(Path(source).resolve())} if source and Path(source).is_dir() else {}
+def _how_to_build(config: Config, module: nn.Module) -> dict[str, Any]:
+    """A pretrained backbone's architecture or, for a process in another working folder, where the class's file is."""
+    if (class_path := config.model.class_path) is None:
+        architecture = getattr(module.backbone, "architecture", None)
+        return {"architecture": architecture} if architecture else {}
+    name = split_class_path(class_path)[0]
+    source = name if name.endswith(".py") else getattr(sys.modules.get(name), "__file__", None)
+    return {"source": str(Path(source).resolve())} if source else {}

@@ -1,5 +1,6 @@
 """`load_model`: a run's model, with its preprocessing, classes, threshold and privacy statements."""
 
+import logging
 import pickle
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,9 +14,10 @@ import torch
 from lightning import LightningModule
 from torch import Tensor, nn
 
-from fl_lightning.app.config.imports import import_class, instantiate
+from fl_lightning.app.config.imports import instantiate
 from fl_lightning.app.prediction.description import read_description
 from fl_lightning.app.prediction.inputs import parts_of
+from fl_lightning.app.prediction.own_class import code_of, own_class
 from fl_lightning.app.run.folder import RunFolder
 from fl_lightning.engine.data.batches import inputs_of
 from fl_lightning.engine.data.federated import Task
@@ -26,8 +28,10 @@ from fl_lightning.engine.metrics import class_probabilities, decisions
 from fl_lightning.engine.outputs import logits_of
 from fl_lightning.errors import UserError
 from fl_lightning.models import Classifier
-from fl_lightning.models.backbones import setting_that_runs_code
+from fl_lightning.models.backbones import HUBS, offline, setting_that_runs_code
 from fl_lightning.models.building import SHAPE_KEYS, build_classifier, check_model_name
+
+log = logging.getLogger(__name__)
 
 AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.bfloat16}
 """As Lightning computes on a CPU."""
@@ -135,7 +139,8 @@ def load_model(run: str | PathLike, *, allow_code: bool = False) -> StoredModel:
     Args:
         run: The folder, or the `model.pt` in it.
         allow_code: Import the class that `model.json` names, where the run had a `model.class_path`. That runs its
-            code, so allow it only for a model whose maker you trust.
+            code, so allow it only for a model whose maker you trust. A model of format 1 may then also download its
+            backbone.
 
     Example:
         model = load_model("runs/hospitals")
@@ -177,35 +182,46 @@ def _task_of(description: Mapping[str, Any]) -> Task | None:
 
 
 def _untrained(description: Mapping[str, Any], folder: Path, *, allow_code: bool) -> nn.Module:
-    section, task = description["model"], _task_of(description)
-    source = Path(section["source"]) if "source" in section and Path(section["source"]).exists() else None
+    section = description["model"]
     if section["class_path"] is None:
-        assert task is not None
-        name = f"{section['name'].partition('/')[0]}/{source}" if source else section["name"]
-        check_model_name(name)
-        if not allow_code and (key := setting_that_runs_code(name)):
-            raise UserError(f"the configuration of '{name}' sets '{key}', which can run code. {HOW_TO_ALLOW}")
-        try:
-            return build_classifier(name, task, **{key: section[key] for key in SHAPE_KEYS})
-        except (ArithmeticError, IndexError, RuntimeError, ValueError) as error:
-            raise UserError(f"cannot build the model that {folder} describes: {error}") from error
+        return _shipped_model(description, folder, allow_code=allow_code)
+    code = code_of(section["class_path"], section.get("source"), folder)
     if not allow_code:
-        raise UserError(f"to load this model is to run the code of '{section['class_path']}'. {HOW_TO_ALLOW}")
-    beside = folder / Path(section["class_path"].rpartition(":")[0]).name
-    source = source or (beside if beside.suffix == ".py" and beside.is_file() else None)
-    module = instantiate(_own_class(section["class_path"], source), section["init_args"], "model")
+        raise UserError(f"to load this model is to run the code in {code}. {HOW_TO_ALLOW}")
+    log.info("Running the model's code in %s", code)
+    module = instantiate(own_class(section["class_path"], code), section["init_args"], "model")
     if isinstance(module, MODULES):
         module.setup("fit")
         module.configure_model()
     return module
 
 
-def _own_class(class_path: str, source: Path | None) -> type:
-    """From where it was during the run, and else from the working folder."""
-    module, _, name = class_path.rpartition(":" if ":" in class_path else ".")
-    if source is not None and module.endswith(".py"):
-        class_path = f"{source}:{name}"
-    elif source is not None:
-        depth = module.count(".") + (source.name == "__init__.py")
-        sys.path += [str(root) for root in source.parents[depth : depth + 1] if str(root) not in sys.path]
-    return import_class(class_path, nn.Module, "model")
+def _shipped_model(description: Mapping[str, Any], folder: Path, *, allow_code: bool) -> nn.Module:
+    section, task = description["model"], _task_of(description)
+    name, architecture = section["name"], section.get("architecture")
+    assert task is not None
+    check_model_name(name)
+    # Format 1 has no architecture, and takes it from where the run did.
+    is_fetched = (hub := name.partition("/")[0]) in HUBS and architecture is None
+    if is_fetched and description["format_version"] > 1:
+        raise UserError(f"the model.json in {folder} lacks the architecture of '{name}'")
+    if is_fetched and "source" in section and Path(section["source"]).is_dir():
+        name = f"{hub}/{section['source']}"
+    try:
+        with _without_downloads(name) if is_fetched and not allow_code else nullcontext():
+            if not allow_code and (key := setting_that_runs_code(name, architecture)):
+                raise UserError(f"the configuration of '{name}' sets '{key}', which can run code. {HOW_TO_ALLOW}")
+            return build_classifier(name, task, architecture=architecture, **{key: section[key] for key in SHAPE_KEYS})
+    except (ArithmeticError, IndexError, RuntimeError, ValueError) as error:
+        raise UserError(f"cannot build the model that {folder} describes: {error}") from error
+
+
+@contextmanager
+def _without_downloads(name: str) -> Iterator[None]:
+    with offline(name):
+        try:
+            yield
+        except UserError as error:
+            if HOW_TO_ALLOW in str(error):
+                raise
+            raise UserError(f"{error}. A model of format 1 may have to download '{name}'. {HOW_TO_ALLOW}") from error

@@ -15,6 +15,16 @@ from fl_lightning.errors import UserError
 READINGS: dict[str, Any] = {"features": FeatureReading, "images": ImageReading}
 
 
+class _Architecture(BaseModel, extra="forbid"):
+    body: dict[str, Any]
+    size: PositiveInt
+    mean: list[float]
+    std: list[float]
+    shortest_side: PositiveInt | None
+    interpolation: Literal["bicubic", "bilinear"]
+    bgr: bool
+
+
 class _Model(BaseModel):
     name: str
     norm: Literal["batch", "group", "none"] | None
@@ -25,6 +35,7 @@ class _Model(BaseModel):
     class_path: str | None
     init_args: dict[str, Any]
     source: str = ""
+    architecture: _Architecture | None = None
 
 
 class _Preprocessing(BaseModel):

@@ -83,7 +83,7 @@ class FolderReporter(Reporter):
         if self.config.model.class_path is not None:
             own = self.module.network if type(self.module) is Classifier else self.module
             _save_weights(own, self.folder.own_weights)
-        description = describe_model(self.config, self.data, outcome, self.folder, finished=finished)
+        description = describe_model(self.config, self.module, self.data, outcome, self.folder, finished=finished)
         write_file(self.folder.description, json_bytes(description))
         counts, pictures = self._test_results(outcome.metrics.get("global/threshold")) if finished else ({}, {})
         write_file(self.folder.summary, json_bytes(self._summary(outcome, finished) | counts))

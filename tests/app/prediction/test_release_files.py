@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -232,6 +233,26 @@ def test_code_beside_a_received_model_runs_only_when_it_is_allowed(train, cli):
     assert not Path("ran").exists()
     cli("predict", "run", "t.csv", "--allow-code")
     assert Path("ran").exists()
+
+
+@pytest.mark.parametrize("class_path", ["code/twice_sent.py:Net", "twice_sent.Net"])
+def test_the_code_that_runs_is_the_file_beside_the_model_and_the_one_that_is_named(train, class_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "twice_sent", raising=False)
+    stored = train("first", *TABLE)
+    shutil.copytree("first", "second")
+    code = "from fl_lightning.models import build_network as b\nfrom torch import nn\ndef Net() -> nn.Module:\n"
+    code += "    net = b('linear', (3,), 2)\n    net.file = __file__\n    return net\n"
+    for folder in ("first", "second"):
+        beside, hidden = Path(folder, "twice_sent.py").resolve(), Path(folder, "twice_sent", "__init__.py").resolve()
+        hidden.parent.mkdir()
+        for file in (beside, hidden):
+            file.write_text(code)
+        rewrite(folder, stored | {"model": stored["model"] | {"class_path": class_path, "source": str(hidden)}})
+        with pytest.raises(UserError) as refusal:
+            load_model(folder)
+        assert str(beside) in str(refusal.value)
+        assert load_model(folder, allow_code=True).module.file == str(beside)
 
 
 def test_format_1_predicts_and_proves_nothing(train):
