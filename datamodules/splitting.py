@@ -195,9 +195,7 @@ def _rare_class(corpus: Corpus, options: DataOptions) -> str | None:
     for label in [1] if is_multilabel else every_class.unique().tolist():
         holders = people[classes == label]
         if len(holders.unique()) < fewest and len(holders) < (every_class == label).sum():
-            members = Split.joined([split[_classes_of(split) == label] for split in unread.splits().values()])
-            recounted = decoded(unread.with_splits({"train": _limited(members, RECOUNTED, False)}), options).train
-            holders = _people_in([recounted], options)
+            holders = _people_in([_examples_of(label, unread, options)], options)
         if not 0 < len(holders.unique()) < fewest:
             continue
         if is_multilabel:
@@ -211,6 +209,16 @@ def _rare_class(corpus: Corpus, options: DataOptions) -> str | None:
             f" data.ranges.{corpus.label_column}"
         )
     return None
+
+
+def _examples_of(label: int, unread: Corpus, options: DataOptions) -> Split:
+    """Some of a class, decoded. One is enough of a person's identical files or rows."""
+    members = Split.joined([split[_classes_of(split) == label] for split in unread.splits().values()])
+    members = _limited(members, RECOUNTED, shuffled=False)
+    keys = _content_keys(unread, members)
+    pairs = zip(keys.tolist(), (keys if members.patients is None else members.patients).tolist(), strict=True)
+    distinct = torch.tensor(list({pair: row for row, pair in enumerate(pairs)}.values()))
+    return decoded(unread.with_splits({"train": members[distinct] if options.version > 1 else members}), options).train
 
 
 def _classes_of(split: Split) -> Tensor:
