@@ -22,11 +22,12 @@ from fl_lightning.datamodules.splitting import (
     read,
     read_again,
 )
+from fl_lightning.datamodules.tables.encoding import FeatureReading
 from fl_lightning.datamodules.task import with_settings
 from fl_lightning.engine.data.covering import untrained_people
 from fl_lightning.engine.data.federated import ChooseShape, FederatedData, Task, take_public
 from fl_lightning.engine.data.samples import Arrays, ArraySamples, Samples
-from fl_lightning.errors import UserError
+from fl_lightning.errors import NotApplicableError, UserError
 from fl_lightning.privacy.held_out import HeldOutBudget, NoisySums
 from fl_lightning.settings import setting
 
@@ -181,13 +182,15 @@ class FederatedDataModule(DataOptions, LightningDataModule):
             return used
         return decoded(replace(unread, reading=corpus.reading).with_splits({"train": whole}), self).train
 
-    def _summed_rows(self, unread: Corpus) -> tuple[Tensor, Tensor]:
-        """The source's rows that a noisy reading is fitted on, and each one's person."""
+    def _summed_rows(self, unread: Corpus, *, by_site: bool) -> tuple[Tensor, Tensor]:
+        """The source's rows that a noisy reading is fitted on, and each one's person or site."""
         corpus, names = self.corpus, [name for name in self.corpus.splits() if name != "train"]
         assert unread.source is not None and corpus.limited_rows is not None
         if not names or not self._fits_preprocessing:
             return unread.train.inputs[:0], unread.train.inputs[:0]
         held_out = Split.joined([unread.splits()[name] for name in names])
+        if by_site and held_out.sites is not None:
+            return held_out.inputs, held_out.sites
         # Copies are alike under any reading, so only these training examples have to be decoded again.
         alike = torch.isin(corpus.train.content_keys(), torch.cat([self._whole(name).content_keys() for name in names]))
         train = replace(corpus.train, inputs=corpus.limited_rows["train"])[alike]
@@ -198,7 +201,7 @@ class FederatedDataModule(DataOptions, LightningDataModule):
     def _noisy_reading(self, unread: Corpus, budget: HeldOutBudget, choose: ChooseShape) -> Reading:
         source, exact = unread.source, unread.reading
         assert source is not None and exact is not None
-        rows, people = self._summed_rows(unread)
+        rows, people = self._summed_rows(unread, by_site=budget.by_site)
 
         def estimate(sums: NoisySums) -> dict[str, Any]:
             return self._for_the_model(source.fit_with_noise(rows, self, sums), unread, budget, choose).as_dict()
@@ -223,6 +226,14 @@ class FederatedDataModule(DataOptions, LightningDataModule):
             )
         if shape == noisy.shape:
             return noisy
+        if isinstance(noisy, FeatureReading) and noisy.has_waves and not noisy.with_shape(shape).has_waves:
+            remedy = "declare them in data.ranges, or set data.public=held_out"
+            if not budget.mu:
+                raise NotApplicableError(
+                    "this guarantee leaves no budget to scale the table's columns, and the model has too few inputs to"
+                    f" read them unscaled; {remedy}"
+                )
+            log.warning("Few rows are held out, so narrow columns may be badly scaled; %s.", remedy)
         if self._gave_its_shape and shape != (columns,):
             budget.uncovered.append("model's input shape")
         if shape[0] < columns:

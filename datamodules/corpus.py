@@ -51,7 +51,8 @@ class Split:
         return cls(**{name: torch.cat([getattr(split, name) for split in splits]) for name in names})
 
     def samples(self) -> ArraySamples:
-        return ArraySamples(Arrays(self.inputs, self.labels, patients=self.patients), torch.arange(len(self)))
+        arrays = Arrays(self.inputs, self.labels, patients=self.patients, sites=self.sites)
+        return ArraySamples(arrays, torch.arange(len(self)))
 
     def resized(self, size: int | None, cache: str = DataOptions.cache) -> Self:
         if size is None or self.inputs.ndim != 4 or self.inputs.shape[2:] == (size, size):

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from fl_lightning import (
+    Batching,
+    Cohorts,
     Commit,
     FederatedCallback,
     Finding,
@@ -20,6 +22,7 @@ from fl_lightning import (
     setting,
 )
 from fl_lightning.callbacks.defenses import guarantees, update_clipping
+from fl_lightning.privacy.held_out import PlannedGuarantee
 from fl_lightning.privacy.renyi_filter import RenyiFilter
 
 log = logging.getLogger(__name__)
@@ -67,6 +70,11 @@ class AdaptiveRDP(FederatedCallback):
         1.5, "Certified mode's first noise, as a multiple of the constant one", at_least=0.5, at_most=3
     )
 
+    def planned_guarantee(self, cohorts: Cohorts, batching: Batching, rounds: int) -> PlannedGuarantee | None:
+        if self.mode == "paper":
+            return None
+        return PlannedGuarantee(unit="client", epsilon=self.target_epsilon or PAPER_EPSILON, delta=self.delta)
+
     def on_federation_start(self, setup: Setup) -> None:
         guarantees.refuse_batch_norm(setup.architecture, self.key)
         guarantees.warn_of_large_delta(self.delta, setup.cohorts.clients, "client", self.key)
@@ -88,9 +96,14 @@ class AdaptiveRDP(FederatedCallback):
             raise UserError(f"{self.key} cannot give target_epsilon: {central.obstacle}")
         epsilon, rate = self.target_epsilon or PAPER_EPSILON, setup.cohorts.rate if setup.cohorts.poisson else 1.0
         self._planned = guarantees.planned_rounds(setup, self.key)
-        self._filter, self._constant = RenyiFilter.for_target(epsilon, self.delta, rate=rate, steps=self._planned)
+        reserved = setup.ledger.reserved(claim)
+        self._filter, self._constant = RenyiFilter.for_target(
+            epsilon, self.delta, rate=rate, steps=self._planned, beside=reserved
+        )
         self.noise_multiplier = self._fitted(self.start * self._constant, next_round=1)
-        setup.ledger.open(self.key, claim, preset=(self._filter.order, epsilon))
+        order = self._filter.order
+        # Where the two are added up again, rounding must not end above the target.
+        setup.ledger.open(self.key, claim, preset=(order, epsilon - order * reserved**2 / 2 * (1 + 1e-10)))
 
     def _fitted(self, wanted: float, next_round: int) -> float:
         assert self._planned is not None

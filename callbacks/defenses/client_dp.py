@@ -8,8 +8,10 @@ from typing import Any, Literal
 import torch
 
 from fl_lightning import (
+    Batching,
     Capability,
     Claim,
+    Cohorts,
     Commit,
     Gaussian,
     MeanUpdate,
@@ -24,7 +26,8 @@ from fl_lightning.callbacks.defenses import guarantees, update_clipping
 from fl_lightning.callbacks.defenses.adaptive_clip import AdaptiveClip
 from fl_lightning.callbacks.defenses.gaussian import GaussianDefense
 from fl_lightning.callbacks.defenses.guarantees import refuse_batch_norm, warn_of_large_delta
-from fl_lightning.callbacks.defenses.shared_noise import SharedNoise
+from fl_lightning.callbacks.defenses.shared_noise import SharedNoise, usual_honest
+from fl_lightning.privacy.held_out import PlannedGuarantee
 
 VOTE = "clip_vote"
 
@@ -51,6 +54,13 @@ class ClientDP(GaussianDefense):
     clip_quantile: float | None = setting(
         None, "Move the clip, from clip, until this share of the updates is within it; null: fixed", above=0, below=1
     )
+
+    def planned_guarantee(self, cohorts: Cohorts, batching: Batching, rounds: int) -> PlannedGuarantee | None:
+        if self.noise_multiplier == 0:
+            return None
+        honest = {"server": None, "client": 1, "shared": self.honest_clients or usual_honest(cohorts)}[self.noise_at]
+        epsilon = self._planned_epsilon(cohorts.rate, rounds)
+        return PlannedGuarantee(unit="client", epsilon=epsilon, delta=self.delta, honest_clients=honest)
 
     def on_federation_start(self, setup: Setup) -> None:
         refuse_batch_norm(setup.architecture, self.key)

@@ -15,6 +15,7 @@ from fl_lightning import (
     Statement,
     UserError,
     calibrate_plans,
+    epsilon_of,
     setting,
 )
 from fl_lightning.callbacks.defenses.guarantees import log_epsilon, planned_rounds, refuse_extension
@@ -53,6 +54,10 @@ class GaussianDefense(FederatedCallback):
         """The statement's epsilon."""
         return statement.epsilon if (statement := self.statement) else None
 
+    def _planned_epsilon(self, rate: float, steps: int) -> float:
+        """The target, or what the given noise costs over so many releases."""
+        return self.target_epsilon or epsilon_of([Gaussian(self.noise_multiplier or 0.0, rate, steps)], self.delta)
+
     def _open(
         self,
         setup: Setup,
@@ -67,7 +72,8 @@ class GaussianDefense(FederatedCallback):
             if obstacle is not None:
                 raise UserError(f"{self.key} cannot give target_epsilon: {obstacle}")
             self._planned = planned_rounds(setup, self.key)
-            self.sigma = calibrate_plans(self.target_epsilon, self.delta, plans(self._planned), self.accountant)
+            beside = (Gaussian(1 / mu),) if (mu := setup.ledger.reserved(claim)) else ()
+            self.sigma = calibrate_plans(self.target_epsilon, self.delta, plans(self._planned), self.accountant, beside)
         void = obstacle or (None if self.sigma else "it adds no noise")
         setup.ledger.open(self.key, claim, void=void, accountant=self.accountant, patient_records=patient_records)
 

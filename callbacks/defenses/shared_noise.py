@@ -8,7 +8,7 @@ from typing import Self
 
 from scipy.stats import binom
 
-from fl_lightning import Capability, Claim, FederatedCallback, Setup, UserError
+from fl_lightning import Capability, Claim, Cohorts, FederatedCallback, Setup, UserError
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +37,11 @@ class SharedNoise:
                 " the sum; add the callback secure_aggregation"
             )
         cohorts = setup.cohorts
-        most = cohorts.clients if cohorts.poisson else cohorts.size
+        most, sends = _senders(cohorts)
         if honest is not None and honest > most:
             raise UserError(f"{owner.key}: honest_clients is {honest}, but a round has at most {most} clients")
-        sends = (cohorts.rate if cohorts.poisson else 1) * (1 - cohorts.dropout)
         others = [key for needed in (*SUM_OF_SHARES, *needs) for key in setup.removers(needed, besides=owner)]
-        honest = honest or max(int(binom.ppf(CALLED_OFF, most, sends)), 1)
+        honest = honest or usual_honest(cohorts)
         if (too_few := binom.cdf(honest - 1, most, sends)) > 2 * CALLED_OFF:
             log.warning(
                 "%s: about %.0f%% of the rounds will have fewer than %d clients, and train nothing.",
@@ -67,6 +66,17 @@ class SharedNoise:
     def weaken(self, claim: Claim) -> Claim:
         """The claim of noise at each client, as far as it holds for shares."""
         return replace(claim, against="curious server", honest_clients=self.honest)
+
+
+def usual_honest(cohorts: Cohorts) -> int:
+    """The most senders that nearly every round has."""
+    return max(int(binom.ppf(CALLED_OFF, *_senders(cohorts))), 1)
+
+
+def _senders(cohorts: Cohorts) -> tuple[int, float]:
+    """How many may send in a round, and the chance that each does."""
+    most, chosen = (cohorts.clients, cohorts.rate) if cohorts.poisson else (cohorts.size, 1)
+    return most, chosen * (1 - cohorts.dropout)
 
 
 def _obstacle(others: Sequence[str]) -> str | None:

@@ -39,7 +39,7 @@ class Feature:
         name: The column's.
         categories: One input for each, and none lit for any other. None for a number, which is standardized.
         mean: A number's centre, which also stands in where it is missing.
-        spread: Its standard deviation or, where it is rough, its half width.
+        spread: Its standard deviation, or less where it is rough.
         unit: What may be typed beside a number. None: anything.
         marks_missing: Whether one more input says that the value is missing.
         hashed: Whether what is no number goes into the reading's hashed inputs, which need no list of categories.
@@ -113,9 +113,15 @@ class FeatureReading:
     def shape(self) -> tuple[int, ...]:
         return (self.width or sum(feature.width for feature in self.features) + self.hashed_inputs,)
 
+    @property
+    def has_waves(self) -> bool:
+        return any(feature.waves for feature in self.features)
+
     def with_shape(self, shape: Sequence[int]) -> Self:
-        """The waves and the marks of missing values go first, and the hashed inputs take whatever room is left."""
-        bare = [replace(feature, marks_missing=False, waves=False) for feature in self.features]
+        """The marks of missing values go first, then the waves. The hashed inputs take whatever room is left."""
+        bare = [replace(feature, marks_missing=False) for feature in self.features]
+        if sum(feature.width for feature in bare) > shape[0]:
+            bare = [replace(feature, waves=False) for feature in bare]
         features = self.features if self.shape[0] <= shape[0] else bare
         room = max(shape[0] - sum(feature.width for feature in features), 0)
         return replace(self, features=features, hashed_inputs=room, width=shape[0])

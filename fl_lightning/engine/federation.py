@@ -9,12 +9,13 @@ import torch
 from lightning.fabric import Fabric
 from lightning.pytorch import LightningModule
 
+from fl_lightning.engine.allowance import planned_allowance
 from fl_lightning.engine.api.callback import FederatedCallback
 from fl_lightning.engine.api.reporting import Outcome, Reporter
 from fl_lightning.engine.api.streams import Streams, isolated_globals
 from fl_lightning.engine.budgets import Origin, take_up_budgets
 from fl_lightning.engine.checkpoint import load_checkpoint, was_seeded
-from fl_lightning.engine.data.covering import cover_held_out, planned_mu, stored_budget
+from fl_lightning.engine.data.covering import cover_held_out, stored_budget
 from fl_lightning.engine.data.loaders import as_federated
 from fl_lightning.engine.lightning_classes import MODULES
 from fl_lightning.engine.loop import Loop
@@ -72,8 +73,8 @@ class Federation(FederationOptions, LocalWork):
         streams = Streams(origin.seed(self.seed), secure=secure)
         data = as_federated(module if data is None else data, self.clients, self.seed)
         if not data.is_covered:
-            mu = planned_mu(data, Composition(self.callbacks).callbacks, self, self)
-            cover_held_out(data, mu, streams, stored=stored_budget(stored, self.callbacks), module=module)
+            allowance = planned_allowance(data, Composition(self.callbacks).callbacks, self, self)
+            cover_held_out(data, allowance, streams, stored=stored_budget(stored, self.callbacks), module=module)
         loop = Loop(
             module,
             data,

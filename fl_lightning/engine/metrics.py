@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fl_lightning.engine.api.reporting import Metrics
 from fl_lightning.engine.clinical import are_uneven, diagnostic_metrics, mean_auc, threshold_for
-from fl_lightning.engine.data.covering import people_of
+from fl_lightning.engine.data.covering import units_of
 from fl_lightning.engine.data.federated import FederatedData, Task
 from fl_lightning.engine.data.samples import ArraySamples, DatasetSamples, Samples
 from fl_lightning.engine.processes import Processes
@@ -164,7 +164,7 @@ def _threshold(
         raise UserError("data.sensitivity needs validation examples of the positive class, and there are none")
     if not is_noisy:
         return threshold_for(sensitivity, scores.numpy(), ill.numpy())
-    people = people_of(validation)[ill]
+    people = units_of(validation, data.budget)[ill]
 
     def estimate(sums: NoisySums) -> float:
         if (count := len(people.unique())) < FEWEST_DEVIATIONS * sums.deviation(1.0):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fl_lightning.engine.data.batches import inputs_of
 from fl_lightning.engine.data.copies import storage_ids
-from fl_lightning.engine.data.covering import people_of
+from fl_lightning.engine.data.covering import units_of
 from fl_lightning.engine.data.federated import MIN_PUBLIC, FederatedData
 from fl_lightning.errors import UserError
 from fl_lightning.models.backbones import Backbone
@@ -118,7 +118,7 @@ def project_features(backbone: ProjectedBackbone, data: FederatedData) -> None:
 
     if is_noisy:
         name = f"{backbone.body.fingerprint()} {projection.out_features}"  # type: ignore[operator]
-        fitted = data.budget.fit("projection", people_of(held_out), estimate, name=name)
+        fitted = data.budget.fit("projection", units_of(held_out, data.budget), estimate, name=name)
         projection.load_state_dict({name: torch.tensor(values) for name, values in fitted.items()})
     else:
         projection.fit(features)

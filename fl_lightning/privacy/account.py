@@ -107,6 +107,17 @@ class Account:
             renyi=None if self.pure else self._filtered(),
         )
 
+    def with_release(self, mu: float) -> "Account":
+        """A copy in which everyone was also in one Gaussian release, of this sensitivity over its noise."""
+        if not mu:
+            return self
+        if self.preset is not None:
+            order = self.preset[0]
+            return replace(self, earlier_filters=[*self.earlier_filters, (order, order * mu**2 / 2)])
+        gaussian = Budgets(dict(self.gaussian.by_party))
+        gaussian.spend(Gaussian(1 / mu), EVERYONE)
+        return replace(self, gaussian=gaussian)
+
     def pool(self) -> None:
         self.gaussian, self.patients = self.gaussian.pooled(), self.patients.pooled()
         if own := [spent for party, spent in self.pure.items() if party != EVERYONE]:

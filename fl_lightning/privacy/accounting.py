@@ -142,14 +142,19 @@ def calibrate(
     return calibrate_plans(target_epsilon, delta, plans, accountant)
 
 
-def calibrate_plans(target_epsilon: float, delta: float, plans: Iterable[History], accountant: Accountant) -> float:
-    """The least factor on the noise of each protected unit's planned releases that keeps all within the target."""
+def calibrate_plans(
+    target_epsilon: float, delta: float, plans: Iterable[History], accountant: Accountant, beside: History = ()
+) -> float:
+    """The least factor on the noise of each protected unit's planned releases that keeps all within the target.
+
+    Every unit is also in the releases `beside`, whose noise is given.
+    """
     noise = NOISE_RANGE[0]
     for plan in _undominated(plans):
 
         def is_enough(factor: float, plan: History = plan) -> bool:
             noised = [Gaussian(factor * e.noise_multiplier, e.rate, e.steps, e.group) for e in plan]
-            return epsilon_of(noised, delta, accountant) <= target_epsilon
+            return epsilon_of([*noised, *beside], delta, accountant) <= target_epsilon
 
         if not is_enough(noise):
             noise = least_noise(is_enough, noise) or unreachable(target_epsilon, delta)

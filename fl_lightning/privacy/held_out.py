@@ -1,13 +1,14 @@
 """The one way from held-out examples into a release: sums with Gaussian noise, paid from a budget of their own.
 
 Held-out people are not the training ones, so the two budgets do not add up: the larger epsilon covers everybody
-(parallel composition). Budgets are in mu, the sensitivity over the noise, whose squares add up (Dong et al. 2022).
+(parallel composition). Only a site that is protected as a whole pays for both. Budgets are in mu, the sensitivity over
+the noise, whose squares add up (Dong et al. 2022).
 """
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -19,6 +20,40 @@ SHARES = {"preprocessing": 3, "class weights": 1, "projection": 6, "threshold": 
 """How the budget is divided among the purposes that a run has."""
 AddNoise = Callable[[str, Tensor, float], Tensor]
 """From a name that no other draw has, the exact values and the deviation, to the noisy values."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlannedGuarantee:
+    """What a defence says of its guarantee before the data is read, so that the held-out budget can match it.
+
+    Args:
+        unit: What it protects.
+        epsilon: Its target, or about what it will have spent at the end.
+        delta: The chance that it fails.
+        replaces: Whether its claim may be about swapping a unit, which moves a sum twice as far as leaving it out.
+        honest_clients: So many clients' noise must suffice, as the server is not trusted with a sum. None: it is.
+    """
+
+    unit: Literal["record", "patient", "client"]
+    epsilon: float
+    delta: float
+    replaces: bool = False
+    honest_clients: int | None = None
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What may be spent on the held-out examples.
+
+    Args:
+        mu: The budget. None: statistics are exact, as there is no guarantee or the held-out examples are public.
+        by_site: Whether each site counts once, and pays from the budget that it also trains on.
+        noise_factor: Above 1 where the sites add the noise themselves: a sum then holds more than protects any one.
+    """
+
+    mu: float | None = None
+    by_site: bool = False
+    noise_factor: float = 1.0
 
 
 class NoisySums:
@@ -72,7 +107,7 @@ class HeldOutBudget:
     """Pays for what a run fits on its held-out examples, and keeps the results so that none is drawn twice.
 
     Args:
-        mu: The budget. None: statistics are exact, as there is no guarantee or the held-out examples are public.
+        allowance: What may be spent. By default, statistics are exact.
         purposes: The keys of `SHARES` that the run will fit.
         add_noise: The Gaussian mechanism.
         uncovered: What was fitted exactly on examples that are not public.
@@ -81,13 +116,16 @@ class HeldOutBudget:
 
     def __init__(
         self,
-        mu: float | None = None,
+        allowance: Allowance | None = None,
         purposes: Iterable[str] = (),
         add_noise: AddNoise | None = None,
         uncovered: Iterable[str] = (),
         data_id: str = "",
     ) -> None:
-        self.mu, self._pending, self._add_noise = mu, set(purposes), add_noise
+        allowance = allowance or Allowance()
+        self.mu, self.by_site, self._noise_factor = allowance.mu, allowance.by_site, allowance.noise_factor
+        self._pending, self._add_noise = set(purposes), add_noise
+        self._planned_mu, self._sites_pay = (self.mu or 0.0) if self._pending else 0.0, self.by_site
         self.uncovered, self._data_id = list(uncovered), data_id
         self._spent: list[tuple[str, float]] = []
         self._fitted: dict[str, Any] = {}
@@ -106,12 +144,14 @@ class HeldOutBudget:
             estimate: Reaches the examples only through the sums.
             name: Says what is fitted. A result of that name is reused for free. None: it is drawn and paid anew.
         """
-        key, mu, draw, add_noise = f"{purpose}: {name}", self._allowance(purpose), len(self._spent), self._add_noise
+        key, mu, draw, add_noise = f"{purpose}: {name}", self._share_for(purpose), len(self._spent), self._add_noise
         self._pending.discard(purpose)
         if key in self._fitted:
             return self._fitted[key]
         assert add_noise is not None
-        sums = NoisySums(mu, people, lambda part, *values: add_noise(f"held out {draw} {part}", *values))
+        sums = NoisySums(
+            mu / self._noise_factor, people, lambda part, *values: add_noise(f"held out {draw} {part}", *values)
+        )
         try:
             result = estimate(sums)
         finally:
@@ -124,6 +164,12 @@ class HeldOutBudget:
         if not (mu := self._spent_mu(claim)):
             return 0.0
         return GaussianProfile(mu).epsilon(claim.delta) if claim.delta else math.inf
+
+    def charged_to_training(self, claim: Claim, *, planned: bool = False) -> float:
+        """The mu that this claim's own units have paid, or with `planned` will have, on top of their training."""
+        if not self._sites_pay or claim.unit != "client" or not claim.delta:
+            return 0.0
+        return max(self._spent_mu(claim), self._planned_mu * _sensitivity(claim) if planned else 0.0)
 
     def cover(self, statement: Statement) -> Statement:
         """A statement about the training examples, widened to the held-out ones."""
@@ -144,16 +190,17 @@ class HeldOutBudget:
         """Plain values, which are not for release."""
         spent = [list(draw) for draw in self._spent]
         state = {"mu": self.mu, "spent": spent, "fitted": dict(self._fitted), "uncovered": list(self.uncovered)}
-        return state | {"data_id": self._data_id if self._fitted else None}
+        return state | {"by_site": self._sites_pay, "data_id": self._data_id if self._fitted else None}
 
     def take_up(self, stored: Mapping[str, Any]) -> None:
         """Goes on from an earlier `state_dict` of the same run or callback. What is spent is never forgotten."""
         self.uncovered = sorted({*self.uncovered, *stored.get("uncovered", ())})
+        self._sites_pay |= stored.get("by_site", False)
         if len(spent := stored.get("spent", ())) > len(self._spent):
             self._spent = [(purpose, mu) for purpose, mu in spent]
         self._fitted = fitted_on(self._data_id, stored) | self._fitted
 
-    def _allowance(self, purpose: str) -> float:
+    def _share_for(self, purpose: str) -> float:
         """A share of what is left or, for what is fitted again, as much as it had before."""
         if earlier := dict(self._spent).get(purpose):
             return min(earlier, self.mu or 0.0)
@@ -161,13 +208,17 @@ class HeldOutBudget:
         return math.sqrt(left * SHARES[purpose] / sum(SHARES[other] for other in self._pending | {purpose}))
 
     def _spent_mu(self, claim: Claim) -> float:
-        # To swap a person is to take one out and put one in.
-        return math.hypot(*(mu for _, mu in self._spent)) * (2 if claim.neighbouring == "replace" else 1)
+        return math.hypot(*(mu for _, mu in self._spent)) * _sensitivity(claim)
 
 
 def fitted_on(data_id: str, stored: Mapping[str, Any]) -> dict[str, Any]:
     """The results in a budget's state, unless it names other data."""
     return stored.get("fitted", {}) if stored.get("data_id") in (None, data_id) else {}
+
+
+def _sensitivity(claim: Claim) -> int:
+    """To swap a person is to take one out and put one in."""
+    return 2 if claim.neighbouring == "replace" else 1
 
 
 def _clipped(rows: Tensor, length: float) -> Tensor:

@@ -68,6 +68,10 @@ class Ledger:
         if void is not None:
             log.warning("%s gives no guarantee: %s.", key, void)
 
+    def reserved(self, claim: Claim) -> float:
+        """The mu of a Gaussian release that a target must leave room for: statistics of the sites' held-out data."""
+        return self._held_out.charged_to_training(claim, planned=True)
+
     def spend(self, key: str, event: Gaussian, party: int = EVERYONE) -> None:
         """Records Gaussian releases, in `on_commit`.
 
@@ -107,12 +111,12 @@ class Ledger:
 
     def epsilon(self, key: str) -> float | None:
         """A callback's epsilon so far, or None if it has no guarantee."""
-        own, held_out = self._accounts[key].epsilon(), self._held_out.epsilon(self._accounts[key].claim)
+        own, held_out = self._whole(key).epsilon(), self._held_out.epsilon(self._accounts[key].claim)
         return own if own is None or math.isinf(held_out) else max(own, held_out)
 
     def statement(self, key: str) -> Statement:
         """A callback's guarantee so far."""
-        return self._held_out.cover(self._accounts[key].statement(key))
+        return self._held_out.cover(self._whole(key).statement(key))
 
     def statements(self) -> list[Statement]:
         """Every callback's guarantee so far."""
@@ -152,6 +156,10 @@ class Ledger:
                 self.restore(key, state[key])
             else:
                 account.reason = "the run was trained without it before the checkpoint"
+
+    def _whole(self, key: str) -> Account:
+        account = self._accounts[key]
+        return account.with_release(self._held_out.charged_to_training(account.claim))
 
     def _state_of(self, key: str) -> dict[str, Any]:
         return self._accounts[key].state_dict() | {"held_out": self._held_out.state_dict()}

@@ -17,9 +17,14 @@ class RenyiFilter:
     rate: float
 
     @classmethod
-    def for_target(cls, epsilon: float, delta: float, *, rate: float, steps: int) -> tuple[Self, float]:
-        """The filter whose order allows the least constant noise over `steps` releases, and that noise."""
-        budgets = epsilon - conversion(ORDERS, delta)
+    def for_target(
+        cls, epsilon: float, delta: float, *, rate: float, steps: int, beside: float = 0.0
+    ) -> tuple[Self, float]:
+        """The filter whose order allows the least constant noise over `steps` releases, and that noise.
+
+        It leaves room for one Gaussian release whose sensitivity over its noise is `beside`.
+        """
+        budgets = epsilon - conversion(ORDERS, delta) - ORDERS * beside**2 / 2
 
         def slack(noise: float) -> np.ndarray:
             return budgets / Gaussian(noise, rate, steps).rdp().clip(min=1e-300)

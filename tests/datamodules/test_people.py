@@ -19,7 +19,7 @@ from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.data.covering import cover_held_out
 from fl_lightning.errors import UserError
 from fl_lightning.models import Classifier
-from fl_lightning.privacy.held_out import NoisySums
+from fl_lightning.privacy.held_out import Allowance, NoisySums
 
 RNG = np.random.default_rng(0)
 PICTURES, ROWS = RNG.integers(0, 256, (60, 8, 8), dtype=np.uint8), RNG.normal(size=(60, 3)).astype(np.float32)
@@ -65,7 +65,7 @@ def summed(monkeypatch):
 
 def covered(source, module=None, mu=0.3):
     data = source.federate(2, 0)
-    cover_held_out(data, mu, Streams(0), module=module)
+    cover_held_out(data, Allowance(mu), Streams(0), module=module)
     return data
 
 

@@ -10,7 +10,7 @@ from scipy.stats import cauchy, norm
 from fl_lightning.engine.api.randomness import Stream
 from fl_lightning.models import Projection
 from fl_lightning.privacy.estimates import quantile, scales
-from fl_lightning.privacy.held_out import HeldOutBudget, NoisySums
+from fl_lightning.privacy.held_out import Allowance, HeldOutBudget, NoisySums
 from fl_lightning.privacy.statement import Claim
 
 CLAIM = Claim(mechanism="DP-SGD", unit="patient", neighbouring="add or remove", against="server", delta=1e-5)
@@ -49,7 +49,7 @@ def test_a_person_with_many_wild_rows_reaches_an_estimate_through_sums_that_they
 
 def test_all_purposes_together_cost_the_epsilon_of_one_gaussian_mechanism():
     purposes, mu = ["preprocessing", "class weights", "threshold"], 0.3
-    budget = HeldOutBudget(mu, purposes, seeded())
+    budget = HeldOutBudget(Allowance(mu), purposes, seeded())
     for purpose in purposes:
         budget.fit(purpose, torch.arange(9), lambda sums: sums.people(1.0), name=None)
 
@@ -61,7 +61,7 @@ def test_all_purposes_together_cost_the_epsilon_of_one_gaussian_mechanism():
 
 @pytest.mark.parametrize(("name", "draws"), [("the same", 1), (None, 2)])
 def test_a_stored_result_is_free_and_a_new_draw_is_paid_for(name, draws):
-    first, second = (HeldOutBudget(0.3, ["threshold"], seeded()) for _ in range(2))
+    first, second = (HeldOutBudget(Allowance(0.3), ["threshold"], seeded()) for _ in range(2))
     for budget in (first, second):
         budget.take_up(first.state_dict())
         budget.fit("threshold", torch.arange(9), lambda sums: sums.people(1.0), name=name)

@@ -14,8 +14,10 @@ from torch.optim import Optimizer, SparseAdam
 from torch.utils.data import DataLoader
 
 from fl_lightning import (
+    Batching,
     Capability,
     Claim,
+    Cohorts,
     Commit,
     Contract,
     PoissonLoader,
@@ -39,6 +41,7 @@ from fl_lightning.callbacks.defenses.dp_sgd.spending import Spending
 from fl_lightning.callbacks.defenses.gaussian import GaussianDefense
 from fl_lightning.callbacks.defenses.guarantees import warn_of_large_delta
 from fl_lightning.callbacks.defenses.shared_noise import SharedNoise
+from fl_lightning.privacy.held_out import PlannedGuarantee
 
 log = logging.getLogger(__name__)
 
@@ -111,6 +114,12 @@ class DPSGD(GaussianDefense):
             removes={Capability.GRADIENTS},
             keeps={Capability.ISOLATED_UPDATES},
         )
+
+    def planned_guarantee(self, cohorts: Cohorts, batching: Batching, rounds: int) -> PlannedGuarantee | None:
+        if self.noise_multiplier == 0:
+            return None
+        epsilon = self._planned_epsilon(batching.rate, max(int(batching.steps * rounds * cohorts.rate), 1))
+        return PlannedGuarantee(unit=self.unit, epsilon=epsilon, delta=self.delta, replaces=self.clipping == "batch")
 
     def on_federation_start(self, setup: Setup) -> None:
         refusals.check_module(setup, self.key)

@@ -21,9 +21,10 @@ from fl_lightning.datamodules.files import FolderDataModule, NpzDataModule, Tabl
 from fl_lightning.datamodules.named import NAMED, NamedDataModule
 from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.datamodules.wrapped import WrappedDataModule, settle_task
+from fl_lightning.engine.allowance import planned_allowance
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.data.batches import BatchParts
-from fl_lightning.engine.data.covering import cover_held_out, planned_mu
+from fl_lightning.engine.data.covering import cover_held_out
 from fl_lightning.engine.data.federated import Federable, FederatedData
 from fl_lightning.engine.data.samples import ArraySamples
 from fl_lightning.engine.lightning_classes import DATA_MODULES, MODULES
@@ -117,9 +118,9 @@ def build_module(
     own = _own_module(config, data, recipe) if section.class_path is not None else None
     with _batch_parts(config).applied():
         defences = replace(config, record=None).build_callbacks()
-        mu = planned_mu(data, defences, config.federation, config.client)
+        allowance = planned_allowance(data, defences, config.federation, config.client)
         streams = Streams(config.seed, secure=config.secure_noise)
-        cover_held_out(data, mu, streams, stored=stored, module=own, projects=section.project is not None)
+        cover_held_out(data, allowance, streams, stored=stored, module=own, projects=section.project is not None)
         data.is_covered = True
         if own is not None:
             return own

@@ -3,7 +3,6 @@
 import copy
 import json
 import logging
-import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,28 +15,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fl_lightning.engine.api.contract import Capability
 from fl_lightning.engine.api.streams import Streams, isolated_globals
 from fl_lightning.engine.data.batches import labels_of
 from fl_lightning.engine.data.copies import Copies
 from fl_lightning.engine.data.federated import FederatedData, Shape, Task, balanced_weights
 from fl_lightning.engine.data.records import DIFFERENT_PEOPLE, people_of_examples
 from fl_lightning.engine.data.samples import Samples
-from fl_lightning.engine.data.sampling import Batching
 from fl_lightning.engine.local.stand_in import StandInTrainer, call_step, transferred
-from fl_lightning.engine.options import FederationOptions, LocalWork
 from fl_lightning.errors import UserError
 from fl_lightning.files import read_json, write_file
-from fl_lightning.privacy.accounting import calibrate, epsilon_of
-from fl_lightning.privacy.events import Gaussian
-from fl_lightning.privacy.held_out import HeldOutBudget, NoisySums, fitted_on
+from fl_lightning.privacy.held_out import Allowance, HeldOutBudget, NoisySums, fitted_on
 
 log = logging.getLogger(__name__)
 
-USUAL_EPSILON, LARGEST_EPSILON = 1.0, 100.0
-"""For a defence whose settings do not tell what it will spend, and for one that spends without measure."""
-MARGIN = 0.98
-"""Keeps the held-out people's epsilon below that of a run that meets its target."""
 BEGAN_EXACT = {"began_exact": True}
 """Stands for the budget of a run from before there was one."""
 SAME_DATA = {"data_id": None}
@@ -46,20 +36,9 @@ RECORDED = "held_out.json"
 CPU = torch.device("cpu")
 
 
-def planned_mu(
-    data: FederatedData, callbacks: Sequence[Any], options: FederationOptions, work: LocalWork
-) -> float | None:
-    """The held-out people's budget: a little less than the strictest defence will spend. None: there is none."""
-    if not data.private or data.held_out_is_public:
-        return None
-    defences = [callback for callback in callbacks if Capability.NO_BUFFERS in callback.contract.needs]
-    budgets = [_mu_beside(defence, data, options, work) for defence in defences]
-    return min((mu for mu in budgets if mu is not None), default=None)
-
-
 def cover_held_out(
     data: FederatedData,
-    mu: float | None,
+    allowance: Allowance,
     streams: Streams,
     *,
     stored: Mapping[str, Any] | None = None,
@@ -70,13 +49,13 @@ def cover_held_out(
 
     Args:
         data: It is changed in place.
-        mu: From `planned_mu`.
+        allowance: From `planned_allowance`.
         streams: The run's.
         stored: The state of the budget, where the run goes on from an earlier one.
         module: One that is built already, and may take inputs of only one shape.
         projects: Whether a projection will be fitted too.
     """
-    stored, task = stored or {}, data.task
+    stored, task, mu = stored or {}, data.task, allowance.mu
     wanted = {
         "preprocessing": data.fits_preprocessing,
         "class weights": data.balances_classes,
@@ -90,18 +69,23 @@ def cover_held_out(
     elif stored.get("began_exact") or stored.get("uncovered"):
         mu = None
     is_exposed = mu is None and data.private and not data.held_out_is_public
-    data.budget = HeldOutBudget(mu, purposes, partial(_noised, streams), purposes if is_exposed else (), data.data_id)
+    uncovered = purposes if is_exposed else []
+    if allowance.by_site and not stored.get("by_site"):
+        # Sums in which each person counted once do not bound a whole site.
+        uncovered = [*uncovered, *dict(stored.get("spent", ()))]
+    data.budget = HeldOutBudget(replace(allowance, mu=mu), purposes, partial(_noised, streams), uncovered, data.data_id)
     data.budget.take_up(stored)
     if data.refit is not None and task is not None:
         data.refit(data, partial(_first_taken, module, task))
-    if mu and data.budget.is_pending:
+    if mu and data.budget.is_pending and not allowance.by_site:
         _leave_out_training_people(data)
     if data.balances_classes:
         _balance_classes(data, module)
     if mu == 0 and purposes:
         log.warning(
-            "This guarantee leaves no budget for the held-out examples, so they have no say in the %s. Declare what is"
-            " public: data.ranges, data.image_size, data.channels and data.pixel_range, or data.public=held_out.",
+            "This guarantee leaves no budget for the held-out examples, so they have no say in the %s. For a better"
+            " model, declare what is public:"
+            " data.ranges, data.image_size, data.channels and data.pixel_range, or data.public=held_out.",
             " or the ".join(purposes),
         )
 
@@ -133,8 +117,9 @@ def people_among(sets: Sequence[Samples]) -> list[Tensor]:
     return [torch.from_numpy(own.astype(np.int64)) for own in people]
 
 
-def people_of(samples: Samples) -> Tensor:
-    return people_among([samples])[0]
+def units_of(samples: Samples, budget: HeldOutBudget) -> Tensor:
+    """A number for whoever counts once in the budget's sums: each example's person, or else its site."""
+    return samples.sites if budget.by_site and samples.sites is not None else people_among([samples])[0]
 
 
 def untrained_people(held_out: Samples, training: Sequence[Samples]) -> tuple[Tensor, Tensor]:
@@ -145,7 +130,7 @@ def untrained_people(held_out: Samples, training: Sequence[Samples]) -> tuple[Te
     people, *trained = people_among([held_out, *training])
     is_trained = torch.isin(people, torch.cat(trained))
     if held_out.people is not None and any(samples.people is None for samples in training):
-        people = people_of(held_out)
+        (people,) = people_among([held_out])
         is_trained = torch.isin(people, people[is_trained])
     if is_trained.any():
         log.warning(
@@ -171,33 +156,6 @@ def _leave_out_training_people(data: FederatedData) -> None:
 
     are_one, data.held_out = data.validation is data.held_out, apart(data.held_out)
     data.validation = data.held_out if are_one else apart(data.validation)
-
-
-def _mu_beside(defence: Any, data: FederatedData, options: FederationOptions, work: LocalWork) -> float | None:
-    unit, delta = getattr(defence, "unit", "client"), getattr(defence, "delta", 0)
-    if getattr(defence, "noise_multiplier", None) == 0 or getattr(defence, "mode", None) == "paper":
-        return None
-    held_out = [samples for samples in (data.held_out, data.validation) if samples is not None]
-    # A site's held-out examples are a part of that client, whose budget the training spends.
-    is_spent = unit == "client" and data.site_names
-    if not delta or is_spent or (unit == "patient" and any(samples.patients is None for samples in held_out)):
-        return 0.0
-    epsilon = getattr(defence, "target_epsilon", None) or _expected_epsilon(defence, data, options, work)
-    may_swap = unit == "client" or getattr(defence, "clipping", None) == "batch"
-    noise = calibrate(MARGIN * min(max(epsilon, 0.001), LARGEST_EPSILON), delta, [(1.0, 1)])
-    return 1 / noise / (2 if may_swap else 1)
-
-
-def _expected_epsilon(defence: Any, data: FederatedData, options: FederationOptions, work: LocalWork) -> float:
-    """About what a fixed noise multiplier will have cost at the end, and rather less."""
-    if not hasattr(defence, "accountant"):
-        return USUAL_EPSILON
-    chosen = min((options.clients_per_round or math.inf) / len(data.clients), 1.0)
-    rate, steps = chosen, options.rounds
-    if hasattr(defence, "unit"):
-        batching = Batching.of(max(min(map(len, data.clients)), 1), work, poisson=True)
-        rate, steps = batching.rate, max(int(batching.steps * options.rounds * chosen), 1)
-    return epsilon_of([Gaussian(defence.noise_multiplier, rate, steps)], defence.delta)
 
 
 def _noised(streams: Streams, name: str, values: Tensor, deviation: float) -> Tensor:
@@ -245,7 +203,7 @@ def _balance_classes(data: FederatedData, module: Any) -> None:
 
     fit: Callable[..., Any] = partial(budget.fit, "class weights", name=str(task.class_names))
     exact = balanced_weights(labels.bincount(minlength=task.classes))
-    weights = exact if budget.mu is None else tuple(fit(people_of(held_out), estimate))
+    weights = exact if budget.mu is None else tuple(fit(units_of(held_out, budget), estimate))
     data.task = replace(task, class_weights=weights)
     if module is None or budget.mu is None:
         return

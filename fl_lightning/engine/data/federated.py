@@ -110,6 +110,10 @@ class FederatedData:
         every = [*self.clients, self.test, self.public, *self.client_tests.values(), self.validation]
         return [samples for samples in every if samples is not None]
 
+    def summed_sets(self) -> list[Samples]:
+        """The held-out examples that statistics are fitted on."""
+        return [samples for samples in (self.held_out, self.validation) if samples is not None]
+
     def arrays(self) -> list[Arrays]:
         """The distinct tensors behind all the sets."""
         return list(dict.fromkeys(part.arrays for part in self.sets() if isinstance(part, ArraySamples)))

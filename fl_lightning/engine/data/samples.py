@@ -56,6 +56,11 @@ class Samples(ABC):
         return self.patients
 
     @property
+    def sites(self) -> Tensor | None:
+        """A number for each example's site. None: they are not known."""
+        return None
+
+    @property
     def records(self) -> Tensor:
         """A number for each example that differently augmented versions of one record share."""
         return torch.arange(len(self))
@@ -99,6 +104,8 @@ class Arrays:
     """A frozen backbone's output for each input. Batches then hold these."""
     patients: Tensor | None = None
     """A number for each row's patient, on the CPU."""
+    sites: Tensor | None = None
+    """Likewise for its site."""
 
     def move(self, device: torch.device) -> None:
         self.labels = self.labels.to(device)
@@ -132,6 +139,10 @@ class ArraySamples(Samples):
     @property
     def patients(self) -> Tensor | None:
         return None if self.arrays.patients is None else self.arrays.patients[self.indices]
+
+    @property
+    def sites(self) -> Tensor | None:
+        return None if self.arrays.sites is None else self.arrays.sites[self.indices]
 
     def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Unscaled inputs and labels at rows of the shared arrays."""
