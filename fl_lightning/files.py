@@ -59,3 +59,8 @@ def read_json(path: Path) -> dict[str, Any]:
 def unpacking_limit(path: Path) -> int:
     """The most bytes that a compressed file may grow to. Real data stays far below it, and a zip bomb does not."""
     return 256 * 2**20 + 200 * path.stat().st_size
+
+
+def check_unpacked_size(path: Path, size: int) -> None:
+    if size > unpacking_limit(path):
+        raise UserError(f"{path} unpacks to {size / 2**30:.1f} GiB, too much for its size; save it without compression")

@@ -20,7 +20,7 @@ from fl_lightning.datamodules.options import DataOptions
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.data.federated import Shape
 from fl_lightning.errors import UserError
-from fl_lightning.files import unpacking_limit
+from fl_lightning.files import check_unpacked_size
 from fl_lightning.privacy.held_out import NoisySums
 
 SAMPLE = 1000
@@ -120,8 +120,7 @@ class ImageArrays:
 
 def check_sizes(archive: zipfile.ZipFile, members: Sequence[zipfile.ZipInfo], path: Path) -> None:
     """Refuses a `.npz` file by its arrays' headers, before any of them is unpacked."""
-    if (size := sum(member.file_size for member in members)) > unpacking_limit(path):
-        raise UserError(f"{path} unpacks to {size / 2**30:.1f} GiB, too much for its size; save it with numpy.savez")
+    check_unpacked_size(path, sum(member.file_size for member in members))
     for member in members:
         with archive.open(member) as file:
             is_first_version = np.lib.format.read_magic(file) == (1, 0)

@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError
 
 from fl_lightning.errors import UserError
+from fl_lightning.files import check_unpacked_size
 from fl_lightning.recording.format import State, read_state
 from fl_lightning.recording.recorder import copied
 
@@ -56,6 +57,9 @@ def load_state(path: Path) -> State:
 
 
 def _load(path: Path) -> Any:
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            check_unpacked_size(path, sum(member.file_size for member in archive.infolist()))
     if path.suffix.lower() == ".safetensors":
         return read_state(path)
     if path.suffix.lower() == ".npz":

@@ -129,6 +129,8 @@ def _compare(name: str, breaches: Callable[[float, float], bool], limit: float, 
     runs = row.get("seeds") or [row]
     for run in runs:
         value = run.get(name) if name in OF_THE_ROW else run["metrics"].get(name)
+        attack, _, figure = name.rpartition("/")
+        worst = run["metrics"].get(f"{attack}/worst/{figure}")
         seed = f" with seed {run['seed']}" if len(runs) > 1 else ""
         if not isinstance(value, int | float) or math.isnan(value):
             nearest = [] if name in run["metrics"] else difflib.get_close_matches(name, run["metrics"], 1, 0.8)
@@ -136,6 +138,8 @@ def _compare(name: str, breaches: Callable[[float, float], bool], limit: float, 
             return f"no epsilon is proven{seed}" if name == "epsilon" else f"{name} was not measured{seed}{hint}"
         if breaches(value, limit):
             return f"{name} is {value:.6g}{seed}"
+        if worst is not None and breaches(worst, limit):
+            return f"{name} is {worst:.6g} in the worst round, at the most exposed site{seed}"
     return _doubt_about(name, row)
 
 

@@ -60,7 +60,8 @@ def examine(
     from fl_lightning.app.examine.selection import select
 
     recording = of_client(recording, config.examine.client)
-    selection = select(config, written.get("callbacks") or {}, rounds_to_attack(recording))
+    unlike_clients = None if recording.is_ours else len(recording.clients)
+    selection = select(config, written.get("callbacks") or {}, rounds_to_attack(recording), unlike_clients)
     conditions = gates.parse_conditions(fail_if, config, [*columns_of(selection.attacks)])
     case = assemble(recording, config, written)
     with case.batch_parts.applied():

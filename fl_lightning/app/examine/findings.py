@@ -7,8 +7,10 @@ from fl_lightning.app.audit.columns import columns_of
 from fl_lightning.app.examine.host import RecordedFederation
 from fl_lightning.app.examine.selection import Selection
 from fl_lightning.app.run.summary import summarize
+from fl_lightning.engine.api.callback import FederatedCallback
 from fl_lightning.engine.api.reporting import Finding
 from fl_lightning.engine.api.results import AttackResult, Verdict
+from fl_lightning.engine.api.victims import Victims
 from fl_lightning.engine.data.federated import MIN_PUBLIC
 from fl_lightning.errors import NotApplicableError
 
@@ -18,8 +20,11 @@ ABOUT_A_SIMULATION = ("Privacy", "Cost")
 
 def summary_of(federation: RecordedFederation, selection: Selection, source: str) -> dict[str, Any]:
     outcome, case = federation.outcome(), federation.case
-    if case.doubt is not None:
-        outcome.attacks = [_doubted(result, case.doubt) for result in outcome.attacks]
+    outcome.attacks = [_doubted(result, case.doubt) for result in outcome.attacks]
+    if not case.recording.is_ours:
+        columns = columns_of(federation.attacks, outcome.attacks)
+        doubts = {attack.key: _left_out_clients(attack, len(case.numbers)) for attack in federation.attacks}
+        outcome.attacks = [_doubted(result, doubts[columns[result.name].attack]) for result in outcome.attacks]
     for attack in selection.attacks:
         if (error := federation.left_out.get(attack.key)) is not None:
             verdict = Verdict.DOES_NOT_APPLY if isinstance(error, NotApplicableError) else Verdict.FAILED
@@ -40,8 +45,16 @@ def summary_of(federation: RecordedFederation, selection: Selection, source: str
     }
 
 
-def _doubted(result: AttackResult, doubt: str) -> AttackResult:
-    if result.verdict is not Verdict.NOT_BROKEN:
+def _left_out_clients(attack: FederatedCallback, clients: int) -> str | None:
+    """Real sites have settings of their own, so one that was not attacked may be the weakest."""
+    for victims in vars(attack).values():
+        if isinstance(victims, Victims) and victims.client is None and victims.most < clients:
+            return f"it took only {victims.most} of {clients} clients; examine each with examine.client"
+    return None
+
+
+def _doubted(result: AttackResult, doubt: str | None) -> AttackResult:
+    if doubt is None or result.verdict is not Verdict.NOT_BROKEN:
         return result
     return replace(result, verdict=Verdict.FAILED, detail=f"{result.detail}; but {doubt}")
 

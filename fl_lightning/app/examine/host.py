@@ -1,5 +1,6 @@
 """A recording as the host of the rounds: its clients are read from files, and all else is as in a simulation."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -39,6 +40,7 @@ from fl_lightning.privacy.ledger import Ledger
 from fl_lightning.recording.reader import Recording, Update
 
 NOT_SEEN = "the training was not seen"
+CHANGED_SIZE = 2
 EPSILONS = ("epsilon", "epsilon_per_weight", "paper_score")
 
 
@@ -55,12 +57,35 @@ def rounds_of(recording: Recording) -> list[list[Update]]:
 
 
 def rounds_to_attack(recording: Recording) -> list[int] | None:
-    """Each client's first, the middle one and the last, since a site's settings may change. None: an attack's own."""
+    """Each client's first, the middle one, the last, and any in which a site's settings seem to have changed.
+
+    None: an attack's own.
+    """
     if recording.is_ours:
         return None
     rounds = rounds_of(recording)
-    firsts = {update.entry.client: n for n, updates in reversed(list(enumerate(rounds, 1))) for update in updates}
-    return sorted({*firsts.values(), (len(rounds) + 1) // 2, len(rounds)})
+    chosen, attacked_sizes = {(len(rounds) + 1) // 2, len(rounds)}, dict[str, float]()
+    for number, updates in enumerate(rounds, 1):
+        sizes = {update.entry.client: _size_of(update) for update in updates}
+        if number in chosen or any(_differ(size, attacked_sizes.get(client)) for client, size in sizes.items()):
+            chosen.add(number)
+            attacked_sizes |= sizes
+    return sorted(chosen)
+
+
+def _size_of(update: Update) -> float:
+    """The norm, which noise or clipping that is switched on or off changes at once."""
+    sent, before = update.sent(), update.before() if update.entry.holds == "weights" else {}
+    steps = (
+        tensor.double() - before[name] if name in before and before[name].shape == tensor.shape else tensor.double()
+        for name, tensor in sent.items()
+        if tensor.is_floating_point()
+    )
+    return math.hypot(*(float(step.norm()) for step in steps))
+
+
+def _differ(size: float, earlier: float | None) -> bool:
+    return earlier is None or not earlier / CHANGED_SIZE <= size <= earlier * CHANGED_SIZE
 
 
 def _compose(callbacks: Sequence[FederatedCallback]) -> None:

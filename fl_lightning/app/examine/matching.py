@@ -52,6 +52,11 @@ def match_data(case: Case, config: Config, written: Mapping[str, Any]) -> None:
         lambda c, own: explainer.cosine(step_of(firsts[c]), own),
         trusted=trusted,
     )
+    if numbers is not None and len(case.data.clients) > len(clients) and config.examine.client is None:
+        case.remarks.append(
+            f"The data has {len(case.data.clients)} sites, and the recording only {len(clients)}. Nothing here is about"
+            " the others; was a site's folder not copied?"
+        )
     case.data = sites.rearranged(case.data, numbers, len(clients))
     if numbers is None:
         case.doubt = "the data does not say whose examples are whose"

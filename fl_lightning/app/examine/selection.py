@@ -35,10 +35,11 @@ class Selection:
     rounds: list[int] | None = None
 
 
-def select(config: Config, written: Mapping[str, Any], rounds: list[int] | None = None) -> Selection:
+def select(config: Config, written: Mapping[str, Any], rounds: list[int] | None, clients: int | None) -> Selection:
     """`written` is the config's callbacks as they were given: an attack that is null there is left out.
 
-    The shipped attacks that the config does not name take every client, and `rounds`, as far as they can.
+    The shipped attacks that the config does not name take every client, and `rounds`, as far as they can. Where
+    the sites may have had settings of their own, their number is `clients`, since the smallest need not be the weakest.
     """
     attacks = {
         key: section
@@ -48,6 +49,9 @@ def select(config: Config, written: Mapping[str, Any], rounds: list[int] | None 
     for key in attacks.keys() - config.callbacks.keys():
         attacks[key] = _with(key, attacks[key], client=None)
         attacks[key] = _with(key, attacks[key], rounds=rounds) if rounds else attacks[key]
+    for key in attacks if clients else ():
+        if "max_clients" not in (written.get(key) or {}):
+            attacks[key] = _with(key, attacks[key], max_clients=clients)
     chosen = Selection(rounds=rounds)
     for callback in build(config, {**config.callbacks, **attacks}):
         contract, takes_part = callback.contract, any(overrides(callback, hook) for hook in ACTIVE_HOOKS)

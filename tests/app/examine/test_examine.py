@@ -52,6 +52,23 @@ class Scans(L.LightningDataModule):
 
     val_dataloader = train_dataloader
 """
+SITES = f"""{NETWORK}
+import lightning as L
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+
+class Sites(L.LightningDataModule):
+    def loader(self, seed, size):
+        rows = torch.rand(size, 64, generator=torch.Generator().manual_seed(seed))
+        return DataLoader(TensorDataset(rows, torch.arange(size) % 10), 32)
+
+    def train_dataloader(self):
+        return [self.loader(site, 2 + (site == 17)) for site in range(18)]
+
+    def val_dataloader(self):
+        return self.loader(99, 200)
+"""
 ONE_ATTACK = "callbacks.gradient_inversion=null", "callbacks.eavesdropper=null", "callbacks.membership=null"
 NO_SEARCH = "callbacks.analytic_inversion.searches=0"
 OWN_MODEL = "model.class_path=strangers_network.Net"
@@ -169,16 +186,43 @@ def test_the_first_layer_gives_the_scale_of_one_batch_among_many_images(channels
     assert scale_of(weights, update, ArraySamples.of(images[102:], torch.zeros(198))) is None
 
 
-def test_a_site_that_drops_its_noise_in_the_last_round_leaks(few_digits, cli):
+@pytest.mark.parametrize(("clean", "attacked"), [(6, "1, 3, 6"), (2, "1, 2, 3, 6")])
+def test_a_site_that_drops_its_noise_in_one_round_leaks(clean, attacked, few_digits, cli):
     saved_pair(*few_digits)
     before, after = torch.load("a.pt"), {n.removeprefix("module."): own for n, own in torch.load("b.pt").items()}
-    for number in (1, 2, 3, 4):
-        sent = after if number == 4 else {name: noisy(own) for name, own in after.items()}
+    for number in range(1, 7):
+        sent = after if number == clean else {name: noisy(own) for name, own in after.items()}
         Recorder("rec").add(round=number, client="east", before=before, after=sent)
     options = "data.name=npz", "data.root=site.npz", "examine.mean=0.0", "examine.std=1.0", "output_dir=out"
-    status, output = cli("examine", "rec", OWN_MODEL, *ONE_ATTACK, *options, "--fail-if", "leaks:analytic_inversion")
+    status, output = cli("examine", "rec", OWN_MODEL, *ONE_ATTACK, *options, "--fail-if", "analytic_inversion/leaks>0")
     assert (status, summary("out")["analytic_inversion/worst/recovered"]) == (1, 1), output
-    assert "take rounds 1, 2, 4" in summary("out")["findings"][-2]["text"]
+    assert f"take rounds {attacked};" in summary("out")["findings"][-2]["text"]
+
+
+@pytest.mark.parametrize(
+    ("most", "verdict"), [((), "leaks"), (("callbacks.analytic_inversion.max_clients=2",), "failed")]
+)
+def test_the_largest_of_many_sites_is_attacked_too_or_nothing_passes(most, verdict, cli):
+    Path("sites.py").write_text(SITES)
+    network, sites = runpy.run_path("sites.py")["Net"](), runpy.run_path("sites.py")["Sites"]().train_dataloader()
+    for client, site in enumerate(sites):
+        before, after = step(copy.deepcopy(network), *site.dataset.tensors)
+        sent = after if client == 17 else {name: noisy(own) for name, own in after.items()}
+        Recorder("rec").add(round=1, client=str(client), before=before, after=sent, steps=1, lr=0.05)
+    own = "model.class_path=sites.py:Net", "data.class_path=sites.py:Sites", "examine.trust_data=true"
+    status, output = cli("examine", "rec", *own, *ONE_ATTACK, NO_SEARCH, *most, "output_dir=out")
+    assert status == 0, output
+    assert summary("out")["attacks"][0]["verdict"] == verdict
+
+
+@pytest.mark.parametrize("name", ["bomb.npz", "bomb.pt"])
+def test_weights_that_unpack_to_far_more_than_their_size_are_refused_unread(name, few_digits, cli, monkeypatch):
+    monkeypatch.setattr("fl_lightning.files.unpacking_limit", lambda path: 200 * path.stat().st_size)
+    with Path(name).open("wb") as file:
+        np.savez_compressed(file, np.zeros(10**6))
+    status, output = cli(*saved_pair(*few_digits), "--after", name)
+    assert status == 2
+    assert "too much for its size" in " ".join(output.split())
 
 
 def test_a_function_may_build_the_network_and_grey_files_fit_one_for_colour(few_digits, cli):
