@@ -125,13 +125,15 @@ def test_the_docs_list_of_keys_is_the_schemas_and_their_links_lead_somewhere(cli
 def test_the_lora_example_trains_a_text_model_on_its_tokenizers_batches(monkeypatch, capsys):
     from transformers import BertConfig, BertModel, BertTokenizerFast
 
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "card", "cash", "my"]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "card", "cash", *(fillers := list("abcdefghijklmnop"))]
     Path("tiny").mkdir()
     Path("tiny/vocab.txt").write_text("\n".join(words))
     BertTokenizerFast.from_pretrained("tiny").save_pretrained("tiny")
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     BertModel(BertConfig(vocab_size=len(words), initializer_range=0.3, **sizes)).save_pretrained("tiny")
-    rows = [f"{'my ' * (number % 3 == 0)}{word} {word},{word}" for number in range(256) for word in ("card", "cash")]
+    rows = [
+        f"{a} {b} {f'{word} ' * (3 + (a < b))},{word}" for a in fillers for b in fillers for word in ("card", "cash")
+    ]
     for split in ("train", "test"):
         Path(f"{split}.csv").write_text("\n".join(["text,category", *rows]))
     monkeypatch.setattr(sys, "argv", ["lora", ".", "--model=tiny", "--epochs=10"])

@@ -150,18 +150,18 @@ def test_rows_that_are_alike_by_chance_are_refused_until_they_are_declared_diffe
         dp = c.DPSGD(target_epsilon=2)
         return Federation(rounds=1, batch_size=100, callbacks=[dp]).fit(Stranger(), [DataLoader(survey)])
 
-    survey = rows([0, 1, 2, 3] * 25)
+    survey = TensorDataset(X[[0, 0, 1, 1] * 25], torch.arange(100) % 2)
     with pytest.raises(UserError, match="only 4 of 100 training records differ"):
         run()
     survey.patients = range(100)
     assert run().privacy[0].units == 100
 
 
-@pytest.mark.parametrize("copies", [1, 90])
+@pytest.mark.parametrize("copies", [1, 90, 900])
 def test_under_a_target_copies_are_never_drawn_so_that_nobody_sets_the_noise(copies):
     def run(dataset):
         dp, spy = c.DPSGD(target_epsilon=2), Spy()
-        Federation(rounds=1, batch_size=200, callbacks=[dp, spy]).fit(Stranger(), [DataLoader(dataset)])
+        Federation(rounds=1, batch_size=1000, callbacks=[dp, spy]).fit(Stranger(), [DataLoader(dataset)])
         return dp.sigma, spy.rounds[0].records[0]["epochs"][0][0].tolist()
 
     assert run(rows([*range(100), *[7] * copies])) == run(rows(range(100)))

@@ -49,6 +49,8 @@ class Content(NamedTuple):
     digest: bytes
     is_distinctive: bool
     """It shows something that two people cannot have in common by chance, as they can a row of a table."""
+    inputs: bytes
+    """The digest without the label, or any other single value."""
 
 
 def contents_of(sets: Sequence[Samples]) -> list[list[Content]]:
@@ -91,7 +93,12 @@ def _content(item: Item, ignored: set[int]) -> Content:
     """A picture's copy is one also under another label or file name."""
     parts = [part for place, part in enumerate(item) if place not in ignored]
     pictures = [part for part in parts if part.kind is Kind.PICTURE]
-    return Content(hashlib.sha256(b"".join(part.digest for part in pictures or parts)).digest(), bool(pictures))
+    inputs = pictures or [part for part in parts if part.kind is Kind.DATA] or parts[:1]
+    return Content(_joined(pictures or parts), bool(pictures), _joined(inputs))
+
+
+def _joined(parts: Sequence[Part]) -> bytes:
+    return hashlib.sha256(b"".join(part.digest for part in parts)).digest()
 
 
 def _read(samples: Samples, draw: int) -> list[Item]:

@@ -24,7 +24,7 @@ FEWEST_DIFFERENT = 0.2
 """Where a smaller share of the records differ, they are more likely alike by chance than copied."""
 DIFFERENT_PEOPLE = (
     "If identical rows are different people, say so: by a patient column or data.patient_ids=per_row, or for your own"
-    " dataset by `dataset.patients = range(len(dataset))`."
+    " datasets by an attribute `patients` that holds another id for every row of every split."
 )
 Holding = tuple[tuple[int, int], ...]
 """Where one record or patient is: pairs of a client and the number of its examples there."""
@@ -132,9 +132,10 @@ def without_copies(batchings: Sequence[Batching], copies: Copies) -> list[Batchi
 
 
 def _check_enough_differ(different: int, copies: Copies) -> None:
-    """A table of a few categories says all that it says by how often each row occurs."""
+    """A table of a few categories says all that it says by how often a row occurs under each label."""
     stored = len(np.unique(np.concatenate([storage_ids(samples) for samples in copies.sets])))
-    if different < FEWEST_DIFFERENT * stored:
+    labels_disagree = len({content.inputs for own in copies.contents for content in own}) < different
+    if labels_disagree and different < FEWEST_DIFFERENT * stored:
         raise UserError(
             f"only {different} of {stored} training records differ. Identical ones count as one person, which would"
             f" leave too little to learn from. {DIFFERENT_PEOPLE}"
