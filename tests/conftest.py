@@ -25,6 +25,7 @@ def isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
     logger = logging.getLogger("fl_lightning")
     logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture

@@ -178,7 +178,7 @@ def test_the_risk_of_a_gaussian_is_its_closed_form_and_under_sampling_the_refere
     found = min(math.exp(epsilon) * 0.01 + profile.get_delta(epsilon) for epsilon in grid)
     assert statement.risk == pytest.approx({"advantage": profile.get_delta(0), "tpr_at_1pct_fpr": found}, rel=0.02)
     assert "finds at most 5.2% of the records" in statement.sentence
-    assert "seeded, which is for experiments and not for release" in statement.sentence
+    assert "seeded, so it can be subtracted: this is an experiment, not for release" in statement.sentence
 
 
 def test_a_delta_that_lets_one_unit_be_exposed_proves_nothing():

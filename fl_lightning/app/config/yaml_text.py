@@ -68,6 +68,8 @@ def load(content: bytes | str) -> tuple[Any, yaml.Node | None]:
         return loader.construct_document(root), root
     except LookupError as error:
         raise ValueError(f"a value does not fit its !! tag: {error}") from error
+    except OverflowError as error:
+        raise ValueError("a number is too large") from error
 
 
 def dump(values: Mapping[str, Any]) -> str:

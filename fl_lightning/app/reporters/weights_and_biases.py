@@ -5,6 +5,7 @@ import os
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,12 @@ import numpy as np
 
 from fl_lightning.app.config.schema import Config, WandbSection, values_of
 from fl_lightning.app.reports import evidence, examples, plots
+from fl_lightning.app.run.assembly import build_data
 from fl_lightning.app.run.folder import RunFolder
 from fl_lightning.app.run.summary import summarize
 from fl_lightning.engine.api.reporting import Disclosure, Outcome, Reporter, RoundReport
+from fl_lightning.engine.data.copies import training_people_in
+from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -136,6 +140,13 @@ def disclosure_of(config: Config, *, private_data: bool, mechanisms: Sequence[st
     )
 
 
+def _checked_against(data: FederatedData, disclosure: Disclosure) -> Disclosure:
+    """Scores on training records are figures of the training data, whatever they are called."""
+    if overlap := training_people_in([data.test, *data.client_tests.values()], data.clients):
+        log.warning("The held-out data %s, so W&B gets no scores on it.", overlap)
+    return replace(disclosure, scores=not overlap)
+
+
 def _disclosed(summary: Mapping[str, Any], disclosure: Disclosure) -> dict[str, Any]:
     if disclosure.metrics:
         return dict(summary)
@@ -165,6 +176,7 @@ def log_audit(
 
     if not disclosure.metrics:
         log.info(METRICS_KEPT, root)
+        disclosure = _checked_against(build_data(config), disclosure)
         scores = {label: disclosure.of_metrics(evidence.numbers(summary)) for label, summary in summaries.items()}
         names = list(dict.fromkeys(name for own in scores.values() for name in own))
         header, table, lines = ["Set-up", *names], [[label, *map(own.get, names)] for label, own in scores.items()], []
@@ -177,8 +189,8 @@ def log_audit(
 class WandbReporter(Reporter):
     """Logs each round at that step. It must follow the folder's reporter, whose plots it sends."""
 
-    def __init__(self, folder: RunFolder, config: Config, *, private_data: bool) -> None:
-        self.folder, self.config, self.private_data = folder, config, private_data
+    def __init__(self, folder: RunFolder, config: Config, data: FederatedData) -> None:
+        self.folder, self.config, self.data = folder, config, data
         self.disclosure = Disclosure()
         self.run: Any = None
         self.told_of_images = False
@@ -186,13 +198,14 @@ class WandbReporter(Reporter):
     def on_start(self, outcome: Outcome) -> None:
         mechanisms = [statement.callback for statement in outcome.privacy]
         self.disclosure = disclosure_of(
-            self.config, private_data=self.private_data, mechanisms=mechanisms, protected=bool(mechanisms)
+            self.config, private_data=self.data.private, mechanisms=mechanisms, protected=bool(mechanisms)
         )
         self.run = start_run(self.config.wandb, self.folder.path, self.config.as_dict(), self.disclosure)
         if self.run is None:
             return
         if not self.disclosure.metrics:
             log.info(METRICS_KEPT, self.folder.path)
+            self.disclosure = _checked_against(self.data, self.disclosure)
         with tolerating_outage():
             self.run.define_metric("*", step_metric="round")
 

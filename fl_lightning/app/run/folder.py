@@ -131,6 +131,8 @@ class RunFolder:
             summary = read_json(self.summary)
         except UserError as error:
             raise UserError(f"{self.path} has no readable {self.summary.name}; finish the run with --resume") from error
+        if "finished" not in summary:
+            raise UserError(f"{self.summary} is not a run's summary: it has no 'finished'")
         # The first release's statements do not say whether their noise followed the seed.
         for statement in summary.get("privacy", ()):
             if "seeded" not in statement:

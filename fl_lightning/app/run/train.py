@@ -135,7 +135,7 @@ def run(config: Config, folder: RunFolder | None, *, name: str = "run", resuming
             record_budget(data.budget, Path(config.record).expanduser())
         reporters = [
             FolderReporter(folder, config, module, data, lambda samples: loop.evaluator.predict(loop.weights, samples)),
-            WandbReporter(folder, config, private_data=data.private),
+            WandbReporter(folder, config, data),
             TerminalReporter(config.federation.rounds),
         ]
         log.info("Training %d clients with the %s engine, into %s", len(data.clients), loop.engine, folder.path)

@@ -98,12 +98,14 @@ class Disclosure:
     Args:
         metrics: Also every other figure, although it comes from the training data without noise.
         images: Also pictures, which may show the clients' examples.
+        scores: The scores on held-out data. False where that holds training records.
         callbacks: The keys of the run's callbacks. One that is called `site` logs no held-out scores.
         mechanisms: The keys of those that make a privacy statement.
     """
 
     metrics: bool = False
     images: bool = False
+    scores: bool = True
     callbacks: Collection[str] = ()
     mechanisms: Collection[str] = ()
 
@@ -126,7 +128,7 @@ class Disclosure:
             return False
         if key in self.mechanisms or key in self.callbacks:
             return key in self.mechanisms and rest == "epsilon"
-        return name == "round" or HELD_OUT_SCORE.fullmatch(name) is not None
+        return name == "round" or (self.scores and HELD_OUT_SCORE.fullmatch(name) is not None)
 
 
 def plain_value(name: str, value: Any) -> Any:

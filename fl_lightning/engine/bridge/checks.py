@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch.utils.data import Subset
@@ -12,7 +11,7 @@ from torch.utils.data import Subset
 from fl_lightning.engine.api.callback import FederatedCallback
 from fl_lightning.engine.api.contract import Capability
 from fl_lightning.engine.bridge.data import known_samples, validation_loaders
-from fl_lightning.engine.data.copies import Copies, storage_ids
+from fl_lightning.engine.data.copies import training_people_in
 from fl_lightning.engine.data.structure import leaves_of
 from fl_lightning.engine.lightning_classes import is_a
 from fl_lightning.engine.local.preparation import PRECISIONS
@@ -22,7 +21,6 @@ from fl_lightning.errors import UserError
 
 VALIDATION_NAME = re.compile(r"(?<![a-z])e?val(?!ue)", re.IGNORECASE)
 PUBLIC_METRICS = re.compile(r"step|global_step|epoch|round|.*/epsilon")
-EQUAL_BY_CHANCE = 0.05
 NAME_FIELD = re.compile(r"\{([^:}]+)")
 
 
@@ -84,7 +82,7 @@ def check_guarantee(trainer: Any, callbacks: Composition) -> None:
     for watcher, monitor in monitors:
         if not VALIDATION_NAME.search(monitor) or "train" in monitor.lower():
             raise _monitor_error(watcher, monitor)
-    if monitors and (overlap := _training_people_in_validation(trainer)):
+    if monitors and (overlap := training_people_in_validation(trainer)):
         raise UserError(
             f"{monitors[0][0]} monitors '{monitors[0][1]}', but the validation loader {overlap}, which it would read"
             " without noise; validate on other people. Identical rows count as one person, unless both datasets have"
@@ -124,26 +122,10 @@ def _monitor_error(watcher: str, monitor: str) -> UserError:
     )
 
 
-def _training_people_in_validation(trainer: Any) -> str | None:
+def training_people_in_validation(trainer: Any) -> str | None:
     """Says who of the training set is also validated on, if anybody is."""
     training, *held_out = map(known_samples, (trainer.train_dataloader, *_flat(validation_loaders(trainer))))
-    for validation in filter(None, held_out if training else ()):
-        copies = Copies([training, validation])  # type: ignore[list-item]
-        patients = np.isin(*reversed(copies.patients or ((), ())))
-        for kind, shared in (("patient", patients), ("record", _shared_records(copies))):
-            if shared.any():
-                item = validation.indices[shared.argmax()]
-                return f"holds training {kind}s ({shared.sum()} items, such as item {item})"
-    return None
-
-
-def _shared_records(copies: Copies) -> np.ndarray:
-    """Of the second set. Many a table has a few equal rows: the statement leaves those uncovered with the others."""
-    (trained, validated), stored = copies.record_ids, [storage_ids(samples) for samples in copies.sets]
-    shared = np.isin(validated, trained)
-    if shared.mean() > EQUAL_BY_CHANCE:
-        return shared
-    return shared & (np.isin(stored[1], stored[0]) | [content.is_distinctive for content in copies.contents[1]])
+    return training_people_in(held_out, [training]) if training else None
 
 
 def _flat(loaders: Any) -> list[Any]:

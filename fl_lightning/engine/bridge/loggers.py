@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from PIL import Image
 
 from fl_lightning.engine.api.reporting import Disclosure, Outcome, RoundReport
+from fl_lightning.engine.bridge.checks import training_people_in_validation
 from fl_lightning.engine.lightning_classes import is_a
 
 log = logging.getLogger(__name__)
@@ -47,14 +48,17 @@ class Loggers:
 
         Lightning has no hook between `self.log` and a logger, so this stands in for each service's `log_metrics`.
         """
+        if self._keeps_back(trainer) and (overlap := training_people_in_validation(trainer)):
+            log.warning("The validation loader %s, so its figures stay out of your online logger too.", overlap)
+            self.disclosure = replace(self.disclosure, scores=False)
         for logger in trainer.loggers:
             if not self.disclosure.metrics and not is_a(logger, *ON_DISK):
                 vars(logger)["log_metrics"] = _Screen(self._log_screened, trainer, logger)
 
     def _log_screened(self, trainer: Trainer, logger: Any, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        if trainer.training:
+        if trainer.training or not self.disclosure.scores:
             progress = {name: value for name, value in metrics.items() if PROGRESS.fullmatch(name)}
-            metrics = self.disclosure.of_metrics(metrics) | progress
+            metrics = replace(self.disclosure, scores=False).of_metrics(metrics) | progress
         type(logger).log_metrics(logger, metrics, step)
 
     def log_report(self, trainer: Trainer, report: RoundReport) -> None:

@@ -1,6 +1,6 @@
 """Finds the examples that are one record: the same stored item, or identical ones."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -13,6 +13,9 @@ from torch.utils.data import ConcatDataset, TensorDataset
 from fl_lightning.engine.api.streams import isolated_globals
 from fl_lightning.engine.data.contents import Content, contents_of
 from fl_lightning.engine.data.samples import ArraySamples, DatasetSamples, Samples, underlying
+
+EQUAL_BY_CHANCE = 0.05
+"""Many a table has a few equal rows. Up to this share of held-out ones are not taken for training records."""
 
 
 class Copies:
@@ -56,6 +59,25 @@ class Copies:
             keys = ((content.digest, None if content.is_distinctive else patient) for content, patient in pairs)
             found.append(np.array([numbers.setdefault(key, len(numbers)) for key in keys], dtype=np.int64))
         return found
+
+
+def training_people_in(held_out: Iterable[Samples | None], training: Sequence[Samples]) -> str | None:
+    """Says who of the training sets is also held out, if anybody is."""
+    if not (sets := [samples for samples in held_out if samples]):
+        return None
+    copies, count = Copies([*training, *sets]), len(training)
+
+    def shared(ids: Sequence[np.ndarray]) -> np.ndarray:
+        return np.isin(np.concatenate(ids[count:]), np.concatenate(ids[:count]))
+
+    kind, found = "patient", shared(copies.patients) if copies.patients else np.zeros(0, dtype=bool)
+    if not found.any():
+        kind, found = "record", shared(copies.record_ids)
+        if found.mean() <= EQUAL_BY_CHANCE:
+            is_distinctive = [content.is_distinctive for content in chain(*copies.contents[count:])]
+            found &= shared([storage_ids(samples) for samples in copies.sets]) | is_distinctive
+    item = torch.cat([samples.indices for samples in sets])[found.argmax()]
+    return f"holds training {kind}s ({found.sum()} items, such as item {item})" if found.any() else None
 
 
 def storage_ids(samples: Samples) -> np.ndarray:

@@ -18,6 +18,7 @@ def chain(link, count):
 
 
 PAST_A_LIMIT = {
+    "a number in base 60": ("a: 1" + ":59" * 200 + ".5", "a number is too large"),
     "lists": ("a: " + "[" * 100_000 + "]" * 100_000, "nested more than 50"),
     "mappings": ("{a: " * 5000 + "}" * 5000, "nested more than 50"),
     "dashes": ("a:\n" + "- " * 100_000, "nested more than 50"),

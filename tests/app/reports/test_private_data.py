@@ -61,3 +61,20 @@ def test_a_seeded_runs_page_does_not_call_its_epsilon_proven(cli):
     cli("train", *OWN, *ATTACKED, "secure_noise=false", "wandb.mode=disabled")
     assert "is proven" not in page()
     assert "would be proven with secret noise" in page()
+
+
+def test_scores_on_the_training_records_stay_out_of_wandb(cli):
+    images, labels = np.random.default_rng(0).integers(0, 255, (60, 8, 8), dtype=np.uint8), np.arange(60) % 2
+    np.savez("own.npz", train_images=images, train_labels=labels, test_images=images, test_labels=labels)
+    status, output = cli(
+        "train", *OWN, "callbacks.dp_sgd.noise_multiplier=4", "data.pixel_range=[0,255]", "output_dir=run"
+    )
+    wandb.teardown()
+    assert status == 0, output
+    assert {name for row in wandb_history("run") for name in row if name[0] != "_"} == {"round", "dp_sgd/epsilon"}
+
+
+def test_a_summary_that_is_not_a_runs_gets_status_2(cli):
+    cli("train", *OWN, "wandb.mode=disabled", "output_dir=run")
+    Path("run/summary.json").write_text("{}")
+    assert cli("report", "run")[0] == 2

@@ -44,11 +44,8 @@ def test_the_quickstart_learns_and_fills_its_folder_and_its_wandb_run(cli):
 
     assert [row["round"] for row in history] == [int(row["round"]) for row in rows(folder)] == list(range(1, 21))
     for logged, row in zip(history, rows(folder), strict=True):
-        assert all(
-            type(logged[name])(float(text) if text[0].isdigit() else text) == logged[name]
-            for name, text in row.items()
-            if text
-        )
+        written = {name: text if isinstance(logged[name], str) else float(text) for name, text in row.items() if text}
+        assert written == {name: logged[name] for name in written}
     assert wandb_config(folder)["callbacks"]["quantization"]["bits"] == 8
     assert all(
         any(name.startswith(f"plots/{plot}") for name in history[-1]) for plot in ("accuracy", "beta", "class_counts")

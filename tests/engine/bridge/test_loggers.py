@@ -65,3 +65,15 @@ def test_under_a_guarantee_the_modules_training_loss_stays_on_disk(defence):
     assert sent.isdisjoint({"loss_step", "loss_epoch"}) == (defence is not None)
     assert "loss_epoch" in rows("csv/version_0")[0]
     assert "log_metrics" not in vars(service)
+
+
+def test_neither_a_held_out_name_nor_validation_on_the_training_set_gets_a_figure_out():
+    class Named(Logs):
+        def on_train_epoch_end(self):
+            self.log("site/train_loss", 1.0)
+
+    loader = DataLoader(TensorDataset(torch.randn(16, 4), torch.arange(16) % 2), 8)
+    service = WandbLogger(save_dir=Path.cwd(), mode="offline")
+    quiet_trainer(c.DPSGD(noise_multiplier=1), max_epochs=1, logger=service).fit(Named(), loader, loader)
+    wandb.finish()
+    assert {name for row in wandb_history(".") for name in row}.isdisjoint({"site/train_loss", "held_out"})
