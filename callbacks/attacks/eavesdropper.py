@@ -38,7 +38,7 @@ from fl_lightning.callbacks.attacks.layers import Layers
 from fl_lightning.callbacks.attacks.observations import Observer
 from fl_lightning.callbacks.attacks.scoring.report import LeakReport
 from fl_lightning.callbacks.attacks.scoring.signal import may_hold_data
-from fl_lightning.callbacks.attacks.scoring.sites import at_site
+from fl_lightning.callbacks.attacks.scoring.sites import at_site, log_missed_site
 
 Strategy = Literal["raw", "stale", "calibrated", "informed", "hold"]
 LEAK_MARGIN = 0.02
@@ -230,6 +230,7 @@ class Eavesdropper(FederatedCallback):
         return [leakage.update_correlation(reading, sent, known, sizes) for reading in distinct.values()]
 
     def on_score(self, scoring: Scoring) -> None:
+        log_missed_site(scoring, self._victims, self._victims.followed)
         if rebuilt := [heard["rebuilt"] for heard in scoring.notes.tapped.values() if heard["rebuilt"]]:
             self._scorer.score(scoring, rebuilt)
         for client, record in scoring.notes.records.items():

@@ -7,11 +7,14 @@ from typing import Any
 from fl_lightning import (
     Adversary,
     AttackResult,
+    Commit,
     FederatedCallback,
     Finding,
+    Notes,
     Samples,
     Scoring,
     Server,
+    SettingError,
     Setup,
     Victims,
     leakage,
@@ -20,9 +23,12 @@ from fl_lightning import (
 from fl_lightning.callbacks.attacks.knowledge import PixelRange, public_of, require_images
 from fl_lightning.callbacks.attacks.scoring.candidates import Attempt, Subject
 from fl_lightning.callbacks.attacks.scoring.report import LeakReport, result_of
+from fl_lightning.callbacks.attacks.scoring.sites import log_missed_site
 
 
-def due_victims(victims: Victims, rounds: Sequence[int] | None, attacked: Collection[int], server: Server) -> list[int]:
+def due_victims(
+    victims: Victims, rounds: Sequence[int] | None, attacked: Collection[int], server: Server | Commit
+) -> list[int]:
     """Those to attack now: the cohort's most exposed in the given rounds, or else each victim in its first."""
     if rounds is not None:
         return victims.among(server.cohort) if server.round in rounds else []
@@ -90,3 +96,52 @@ class ReconstructionAttack(FederatedCallback):
         self._leaks.worst = state_dict["worst"]
         self._victims.load_state_dict(state_dict.get("victims"))
         self._leaks.sites = self._victims.tries
+
+
+@dataclass(kw_only=True, eq=False)
+class MaliciousServerAttack(ReconstructionAttack):
+    """Alters what clients are sent, with several settings. By default it attacks each victim in its first round.
+
+    Args:
+        rounds: The rounds to attack. None: each victim's first.
+    """
+
+    adversary = Adversary.MALICIOUS_SERVER
+
+    rounds: list[int] | None = setting(None, "The rounds to attack; null: each victim's first", at_least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rounds == []:
+            raise SettingError("rounds is empty; name at least one round to attack")
+
+    def _choose_victims(self, client: int | None, most: int) -> None:
+        self._setup.check_rounds(self.rounds or (), self.key)
+        super()._choose_victims(client, most)
+        self._attacked: set[int] = set()
+        self._diverged = 0
+
+    def _due_in(self, server: Server | Commit) -> list[int]:
+        return due_victims(self._victims, self.rounds, self._attacked, server)
+
+    def _attempts_in(self, notes: Notes) -> list[Attempt]:
+        raise NotImplementedError
+
+    def on_commit(self, commit: Commit) -> None:
+        self._victims.follow(commit.cohort)
+        if attempts := self._attempts_in(commit.notes):
+            self._attacked.update(self._due_in(commit), *(attempt.candidates for attempt in attempts))
+            self._diverged += sum(not attempt.candidates for attempt in attempts)
+            commit.log("diverged", self._diverged)
+
+    def on_score(self, scoring: Scoring) -> None:
+        log_missed_site(scoring, self._victims, self._attacked)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"attacked": sorted(self._attacked), "diverged": self._diverged}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        # Earlier releases attacked the first round by default, and no other.
+        self._attacked = set(state_dict.get("attacked", range(self._setup.cohorts.clients)))
+        self._diverged = state_dict.get("diverged", 0)

@@ -31,6 +31,7 @@ from fl_lightning.callbacks.attacks.knowledge import public_if_any
 from fl_lightning.callbacks.attacks.layers import Layers
 from fl_lightning.callbacks.attacks.observations import Observation, Observer
 from fl_lightning.callbacks.attacks.reconstruction import ReconstructionAttack, due_victims
+from fl_lightning.callbacks.attacks.scoring.sites import log_missed_site
 
 MOST_UNLABELLED = 8
 
@@ -130,6 +131,7 @@ class AnalyticInversion(ReconstructionAttack):
             self._last_overheard = torch.stack(models).mean(0).to(self._setup.device)
 
     def on_score(self, scoring: Scoring) -> None:
+        log_missed_site(scoring, self._victims, self._attacked)
         self._scorer.score(scoring, _readings(scoring.notes))
 
     def findings(self, metrics: Mapping[str, Any]) -> Iterable[Finding]:

@@ -9,17 +9,16 @@ from typing import Any, Literal
 from torch import Tensor
 
 from fl_lightning import (
-    Adversary,
     Batching,
     Capability,
     Contract,
     Delivery,
     DivergedError,
     MeanUpdate,
+    Notes,
     Probe,
     Scoring,
     Server,
-    SettingError,
     Setup,
     Stage,
     UserError,
@@ -27,17 +26,19 @@ from fl_lightning import (
 )
 from fl_lightning.callbacks.attacks.imprint.attackers import Attacker, ImprintBuilder
 from fl_lightning.callbacks.attacks.imprint.layers import block_of, recover
-from fl_lightning.callbacks.attacks.reconstruction import Attempt, ReconstructionAttack
+from fl_lightning.callbacks.attacks.reconstruction import Attempt, MaliciousServerAttack
 from fl_lightning.callbacks.attacks.scoring.candidates import Candidates
 
 log = logging.getLogger(__name__)
 
 MOST_VALUES = 10**8
 """The limit on clients x bins x pixel values. A run at the limit takes about 6 GiB."""
+MOST_AWAITED = 8
+"""By default a round is attacked when it is the first of one of so many most exposed sites."""
 
 
 @dataclass(kw_only=True, eq=False)
-class ImprintAttack(ReconstructionAttack):
+class ImprintAttack(MaliciousServerAttack):
     """Hides layers in front of each client's model that copy single images into the update, and reads them off.
 
     Runs at the server, which sees only the sum before its own noise: secure aggregation, shuffling and central DP do
@@ -51,18 +52,11 @@ class ImprintAttack(ReconstructionAttack):
 
     key = "imprint"
     subject = "Malicious server"
-    adversary = Adversary.MALICIOUS_SERVER
 
     client: int | None = setting(None, "The victim; null: every site of the cohort", at_least=0)
     bins: int = setting(256, "Slots for one client's images; four for each image is plenty", at_least=1)
-    rounds: list[int] = setting([1], "The rounds to attack", at_least=1)
     attacker: Literal["strongest", "paper"] = setting("strongest", "Every setting that we have, or the thesis's")
     persistent: bool = setting(False, "Keep the module in during training, as the thesis does, and use no replay")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.rounds:
-            raise SettingError("rounds is empty; name at least one round to attack")
 
     @property
     def contract(self) -> Contract:
@@ -74,9 +68,9 @@ class ImprintAttack(ReconstructionAttack):
         return {**given, "persistent": False}
 
     def on_federation_start(self, setup: Setup) -> None:
-        setup.check_rounds(self.rounds, self.key)
         super().on_federation_start(setup)
-        self._choose_victims(self.client, setup.cohorts.clients)
+        self._choose_victims(self.client, MOST_AWAITED)
+        self._leaks.sites = self._sites_tried
         self._leaks.means_over_cohort = True
         self._values = self._pixels.images(self._public.head(1)).numel()
         self._check_size(setup.cohorts.size)
@@ -84,6 +78,14 @@ class ImprintAttack(ReconstructionAttack):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict({"victims": self._victims.state_dict()} | state_dict)
+        self._leaks.sites = self._sites_tried
+
+    @property
+    def _sites_tried(self) -> int:
+        return self._setup.cohorts.clients if self.client is None else 1
+
+    def _is_due(self, server: Server) -> bool:
+        return bool(self._due_in(server) if self.rounds is None else server.round in self.rounds and _targets(server))
 
     def _check_size(self, clients: int) -> None:
         pixels = self._values
@@ -106,7 +108,7 @@ class ImprintAttack(ReconstructionAttack):
         )
 
     def on_probe(self, probe: Probe) -> list[Attempt]:
-        if self.persistent or probe.server.round not in self.rounds or not _targets(probe.server):
+        if self.persistent or not self._is_due(probe.server):
             return []
         builder, weights, attempts = self._builder(probe.server, probe.batchings), probe.server.weights, []
         if self.attacker == "strongest" and not builder.passes_gradient():
@@ -136,7 +138,7 @@ class ImprintAttack(ReconstructionAttack):
             _plant(self._resident_attacker(delivery.server), delivery.weights, delivery)
 
     def on_sum(self, total: MeanUpdate, server: Server) -> list[Attempt]:
-        if not self.persistent or server.round not in self.rounds or not _targets(server):
+        if not self.persistent or not self._is_due(server):
             return []
         attacker = self._resident_attacker(server)
         return [Attempt(attacker.name, self._read(attacker, total.injected, server, self._setup.batchings))]
@@ -146,7 +148,7 @@ class ImprintAttack(ReconstructionAttack):
     ) -> dict[int, Candidates]:
         found = {}
         for slot, client in enumerate(_targets(server)):
-            if self.client not in (None, client):
+            if self.client not in (None, client) or (self.rounds is None and client in self._attacked):
                 continue
             work, block = batchings[client], block_of(injected, slot, self._values)
             most = min(work.records, work.steps * work.batch_size)
@@ -155,9 +157,12 @@ class ImprintAttack(ReconstructionAttack):
             found[client] = Candidates(*recover(block, attacker.bins, most, server.share(client)), from_noise)
         return found
 
+    def _attempts_in(self, notes: Notes) -> list[Attempt]:
+        return notes.probed or notes.summed or []
+
     def on_score(self, scoring: Scoring) -> None:
-        if attempts := scoring.notes.probed or scoring.notes.summed:
-            scoring.log("diverged", sum(not attempt.candidates for attempt in attempts))
+        super().on_score(scoring)
+        if attempts := self._attempts_in(scoring.notes):
             self._report(scoring, attempts)
 
 

@@ -21,6 +21,7 @@ from fl_lightning.callbacks.attacks.inversion.inverter import Inversion, Inverte
 from fl_lightning.callbacks.attacks.observations import Observation, Observer
 from fl_lightning.callbacks.attacks.reconstruction import ReconstructionAttack, due_victims
 from fl_lightning.callbacks.attacks.scoring.candidates import COHORT, Attempt, Candidates
+from fl_lightning.callbacks.attacks.scoring.sites import log_missed_site
 
 
 @dataclass(kw_only=True, eq=False)
@@ -112,6 +113,7 @@ class GradientInversion(ReconstructionAttack):
             commit.log("gradient_loss", min(inversion.mismatch for inversion in found))
 
     def on_score(self, scoring: Scoring) -> None:
+        log_missed_site(scoring, self._victims, self._attacked)
         by_name: dict[str, dict[int, Candidates]] = {}
         for found in _inversions_in(scoring.notes):
             owner = found.clients[0] if len(found.clients) == 1 else COHORT

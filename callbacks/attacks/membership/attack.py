@@ -36,7 +36,7 @@ from fl_lightning.callbacks.attacks.model_copy import ModelCopy
 from fl_lightning.callbacks.attacks.observations import Observation, Observer
 from fl_lightning.callbacks.attacks.scoring.candidates import COHORT
 from fl_lightning.callbacks.attacks.scoring.guarantees import with_refutation
-from fl_lightning.callbacks.attacks.scoring.sites import at_site
+from fl_lightning.callbacks.attacks.scoring.sites import at_site, log_missed_site
 
 FEWEST = 10
 """About so many members and non-members are needed for a verdict."""
@@ -114,6 +114,7 @@ class MembershipInference(FederatedCallback):
         }
 
     def on_score(self, scoring: Scoring) -> None:
+        log_missed_site(scoring, self._victims, self._victims.followed)
         experiment = self._experiment = self._experiment or self._plan(scoring)
         if self._uses_control:
             # A Trainer's checkpoint under a guarantee holds no attack's state, so a resumed control run starts over.

@@ -9,16 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fl_lightning import (
-    Adversary,
     Batching,
     Contract,
     Delivery,
     DivergedError,
     MeanUpdate,
     NotApplicableError,
+    Notes,
     Probe,
     Scoring,
-    SettingError,
     Setup,
     Stage,
     Victims,
@@ -32,7 +31,7 @@ from fl_lightning.callbacks.attacks.knowledge import PixelRange, Response, are_i
 from fl_lightning.callbacks.attacks.layers import Layers
 from fl_lightning.callbacks.attacks.model_copy import ModelCopy
 from fl_lightning.callbacks.attacks.observations import examples_in
-from fl_lightning.callbacks.attacks.reconstruction import ReconstructionAttack
+from fl_lightning.callbacks.attacks.reconstruction import MaliciousServerAttack
 from fl_lightning.callbacks.attacks.scoring.candidates import Attempt, Candidates, Subject
 from fl_lightning.callbacks.attacks.traps.weights import Trap, TrapBuilder
 
@@ -40,7 +39,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True, eq=False)
-class TrapWeights(ReconstructionAttack):
+class TrapWeights(MaliciousServerAttack):
     """Sends one client specially chosen weights, under which parts of its update each copy a single example.
 
     Runs at the server, which sees only the sum before its own noise. The other clients get a model whose units never
@@ -49,8 +48,7 @@ class TrapWeights(ReconstructionAttack):
     with several settings, so training and epsilon are as without it. An attack that fails proves nothing.
 
     Args:
-        rounds: The rounds to attack.
-        client: The victim. None, or in a round that it is not in: the cohort's most exposed sites, one after another.
+        client: The victim. None: the most exposed sites, one after another. One stands in for it in `rounds` it misses.
         max_clients: With no victim named, the most sites that are attacked in a round.
 
     Example:
@@ -59,20 +57,12 @@ class TrapWeights(ReconstructionAttack):
 
     contract = Contract(Stage.SUM, attack=True)
     subject = "Trap weights"
-    adversary = Adversary.MALICIOUS_SERVER
     leaked = "inputs"
 
-    rounds: list[int] = setting([1], "The rounds to attack", at_least=1)
     client: int | None = setting(None, "The victim; null: every site, or the most exposed of many", at_least=0)
     max_clients: int = setting(8, "With no victim named, attack so many sites, the smallest first", at_least=1)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.rounds:
-            raise SettingError("rounds is empty; name at least one round to attack")
-
     def on_federation_start(self, setup: Setup) -> None:
-        setup.check_rounds(self.rounds, self.key)
         self._public = public_of(setup, self.key)
         self._start_report(setup, self._public)
         self._choose_victims(self.client, self.max_clients)
@@ -82,9 +72,9 @@ class TrapWeights(ReconstructionAttack):
             raise NotApplicableError(f"{self.key} needs a trained linear layer that gets one row for each example")
 
     def on_probe(self, probe: Probe) -> list[tuple[list[Attempt], Subject]]:
-        if probe.server.round not in self.rounds:
-            return []
-        victims = self._victims.among(probe.server.cohort) or self._stand_ins.among(probe.server.cohort)
+        victims = self._due_in(probe.server)
+        if not victims and probe.server.round in (self.rounds or ()):
+            victims = self._stand_ins.among(probe.server.cohort)
         return [self._attack(probe, victim) for victim in victims]
 
     def _attack(self, probe: Probe, victim: int) -> tuple[list[Attempt], Subject]:
@@ -150,10 +140,12 @@ class TrapWeights(ReconstructionAttack):
         directions = [rows.class_directions(update, public)] if trap.kind == "plain" else []
         return torch.cat([ratios.repeated, *directions, ratios.others])
 
+    def _attempts_in(self, notes: Notes) -> list[Attempt]:
+        return [attempt for own, _ in notes.probed or () for attempt in own]
+
     def on_score(self, scoring: Scoring) -> None:
+        super().on_score(scoring)
         if scoring.notes.probed:
-            attempts = [attempt for own, _ in scoring.notes.probed for attempt in own]
-            scoring.log("diverged", sum(not attempt.candidates for attempt in attempts))
             self._leaks.add_each(scoring, scoring.notes.probed)
 
 

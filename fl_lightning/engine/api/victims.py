@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,9 @@ from fl_lightning.engine.api.setup import Setup
 from fl_lightning.engine.api.streams import Streams, isolated_globals
 from fl_lightning.engine.data.batches import tensors_of
 from fl_lightning.engine.data.samples import Samples
+
+FAR_SMALLER = 2
+"""An attack on one site says little about a site whose update holds so many times fewer examples."""
 
 
 class Victims:
@@ -42,12 +45,17 @@ class Victims:
         self._exposures = list(zip(sizes, digests, range(len(sizes)), strict=True))
 
     @property
+    def all_take_part(self) -> bool:
+        """Whether every site sends an update in every round."""
+        return self._cohorts.expected_senders == self._cohorts.clients
+
+    @property
     def tries(self) -> int:
         """How many sites a run is expected to attack. Each is another chance of a false alarm."""
         clients = self._cohorts.clients
         if self.client is not None or clients <= self.most:
             return 1 if self.client is not None else clients
-        if self._cohorts.expected_senders == clients:
+        if self.all_take_part:
             return self.most
         # The n-th site to appear is among the most exposed so far with a chance of most / n.
         return math.ceil(self.most * (1 + math.log(clients / self.most)))
@@ -56,6 +64,13 @@ class Victims:
         """The most exposed of these, in that order."""
         real = {client for client in cohort if client < self._cohorts.clients and self.client in (None, client)}
         return sorted(real, key=self._exposures.__getitem__)[: self.most]
+
+    def missed(self, attacked: Collection[int]) -> int | None:
+        """The most exposed site, if it is far more so than any that was attacked."""
+        sizes = [examples for (examples, _), _, _ in self._exposures]
+        reached = min((sizes[client] for client in self.among(attacked)), default=0)
+        missed = self.among(client for client, size in enumerate(sizes) if 0 < FAR_SMALLER * size <= reached)
+        return missed[0] if missed else None
 
     def followed_with(self, cohort: Iterable[int]) -> list[int]:
         """What `followed` is once this cohort has taken part. A site that no cohort holds takes up no place."""

@@ -1,6 +1,7 @@
 """Sums a run up from its metrics, its callbacks and its ledger."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fl_lightning.engine.api.reporting import Finding, Metrics, Outcome, last_values
 from fl_lightning.engine.api.results import AttackResult, Verdict
@@ -16,6 +17,9 @@ def outcome_of(history: Sequence[Metrics], callbacks: Composition, ledger: Ledge
         own = _own_metrics(callback.key, metrics)
         findings = list(callback.findings(own))
         results = list(callback.attack_results(_with_worst_verdict(callback.key, own, history)))
+        if reason := own.get("untested"):
+            results = [_failed_unless_it_leaks(result, reason) for result in results]
+            findings = findings and [*findings, Finding(findings[0].subject, f"Not fully tested: {reason}.")]
         findings = findings or [_finding_of(result) for result in results]
         if not any(finding.alarm for finding in findings):
             findings += [_alarm_of(result) for result in results if result.refutes_guarantee]
@@ -38,6 +42,12 @@ def _with_worst_verdict(key: str, own: Metrics, history: Sequence[Metrics]) -> M
     """What leaked in one round stays leaked, whatever a later round shows."""
     verdicts = [row[f"{key}/leaks"] for row in history if row.get(f"{key}/leaks") is not None]
     return {"worst/leaks": max(verdicts)} | own if verdicts else own
+
+
+def _failed_unless_it_leaks(result: AttackResult, reason: str) -> AttackResult:
+    if result.verdict is not Verdict.NOT_BROKEN:
+        return result
+    return replace(result, verdict=Verdict.FAILED, detail=f"{result.detail}; {reason}")
 
 
 def _finding_of(result: AttackResult) -> Finding:

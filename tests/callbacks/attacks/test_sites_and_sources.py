@@ -1,6 +1,7 @@
 """A verdict depends neither on a site's place in the list, nor on how examples are augmented or held out."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -187,3 +188,49 @@ def test_a_control_run_trains_on_no_copy_of_a_record_that_it_leaves_out():
     trained, left_out = torch.cat(watcher.epochs[0]) % 30, watcher.control.client_tests[0].indices % 30
     assert sorted({*trained.tolist()} | {*left_out.tolist()}) == list(range(30))
     assert (len(trained.unique()), len(left_out.unique())) == (20, 10)
+
+
+def images(*sizes):
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(count):
+        return ArraySamples.of(torch.rand(count, 1, 4, 4, generator=generator), torch.arange(count) % 2)
+
+    return FederatedData(clients=[draw(size) for size in sizes], test=draw(100), public=draw(100))
+
+
+@pytest.mark.parametrize("cohorts", [{"clients_per_round": 1, "seed": 1}, {"dropout": 0.6, "seed": 2}])
+@pytest.mark.parametrize("attack", [c.TrapWeights, partial(c.ImprintAttack, bins=8, attacker="paper")])
+def test_a_malicious_server_awaits_the_small_site(attack, cohorts):
+    options = {"module": wide(16, 2), "data": images(200, 200, 1), "batch_size": 200} | cohorts
+    metrics, outcome = attacked(attack(), rounds=6, **options)
+    assert outcome.history[0].get(f"{attack().key}/site") != "2"
+    assert (metrics["site"], metrics["worst/recovered"]) == ("2", 1)
+
+
+@pytest.mark.parametrize(
+    "attack",
+    [
+        partial(c.ImprintAttack, bins=8, attacker="paper"),
+        c.TrapWeights,
+        partial(c.AnalyticInversion, searches=0),
+        partial(c.GradientInversion, iterations=1, restarts=1),
+        partial(c.Eavesdropper, rebuild=False),
+        partial(c.MembershipInference, gradient_rounds=0),
+    ],
+)
+@pytest.mark.parametrize(("size", "verdict"), [(2, Verdict.FAILED), (29, Verdict.NOT_BROKEN)])
+def test_a_far_smaller_site_that_never_takes_part_is_not_called_unbroken(attack, size, verdict):
+    options = {"module": wide(16, 2), "data": images(30, 30, size), "clients_per_round": 1, "seed": 1}
+    result = attacked(attack(), PureNoise(), **options)[1].attacks[0]
+    assert result.verdict is verdict
+    assert ("client 2 is far smaller" in result.detail) == (verdict is Verdict.FAILED)
+
+
+def test_a_resumed_malicious_server_attacks_no_site_twice():
+    def run(**options):
+        options |= {"module": wide(16, 2), "data": images(8, 8, 8), "clients_per_round": 1}
+        return fit(c.ImprintAttack(bins=8, attacker="paper"), **options)[1]
+
+    run(rounds=3, checkpoint="last.ckpt")
+    assert sum("imprint/leaks" in row for row in run(rounds=12, resume="last.ckpt").history) == 3
