@@ -24,6 +24,12 @@ def attacks_on_first_client(config: Mapping[str, Any]) -> list[str]:
     return [key for key, section in sections.items() if (section or {}).get("client") == 0]
 
 
+def attacks_on_first_round(config: Mapping[str, Any]) -> list[str]:
+    """The attacks of a stored run that take round 1 alone, as a malicious server did by default."""
+    sections = (config.get("callbacks") or {}) if _has_earlier_defaults(config) else {}
+    return [key for key in ("imprint", "trap_weights") if (sections.get(key) or {}).get("rounds") == [1]]
+
+
 def as_resumed(config: Mapping[str, Any]) -> dict[str, Any]:
     """What holds of a stored config when its command is given again: its kind of noise, and its rules for the data."""
     version = (config.get("data") or {}).get("version", 1)

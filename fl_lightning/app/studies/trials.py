@@ -15,7 +15,7 @@ from typing import Any
 from fl_lightning.app import released
 from fl_lightning.app.config.files import merged, read_yaml, to_yaml
 from fl_lightning.app.config.schema import Config
-from fl_lightning.app.config.stored import as_resumed, attacks_on_first_client
+from fl_lightning.app.config.stored import as_resumed, attacks_on_first_client, attacks_on_first_round
 from fl_lightning.app.run.exit_status import exit_status_of
 from fl_lightning.app.run.folder import LOCK, RunFolder, locked
 from fl_lightning.app.run.train import CHANGEABLE_ON_RESUME, changed_keys, resume, train
@@ -75,7 +75,9 @@ def finished_result(trial: Trial, root: Path) -> Result | None:
     stored = read_yaml(folder.config)
     saved, wanted = (Config.from_dict(merged([as_resumed(stored), config])) for config in (stored, trial.config))
     narrower = [key for key in attacks_on_first_client(stored) if wanted.callbacks.get(key, {}).get("client") is None]
-    if key := _difference(saved, wanted, [f"callbacks.{key}.client" for key in narrower]):
+    shorter = [key for key in attacks_on_first_round(stored) if wanted.callbacks.get(key, {}).get("rounds") is None]
+    inherited = [f"callbacks.{key}.client" for key in narrower] + [f"callbacks.{key}.rounds" for key in shorter]
+    if key := _difference(saved, wanted, inherited):
         raise UserError(f"{folder.path} was run with another {key}; choose another output_dir")
     if narrower:
         log.warning(

@@ -14,10 +14,9 @@ from fl_lightning.errors import UserError
 ASKED = {"callbacks": {"analytic_inversion": {}}}
 
 
-def store(*, earlier, secure_noise=False):
-    config = Config.from_dict(
-        {"callbacks": {"analytic_inversion": {"client": 0}}, "secure_noise": secure_noise}
-    ).as_dict()
+def store(*, earlier, secure_noise=False, callbacks=None):
+    callbacks = callbacks or {"analytic_inversion": {"client": 0}}
+    config = Config.from_dict({"callbacks": callbacks, "secure_noise": secure_noise}).as_dict()
     if earlier:
         del config["wandb"]["upload_private_metrics"]
     Path("trial").mkdir()
@@ -42,3 +41,8 @@ def test_a_victim_that_was_chosen_makes_another_experiment(earlier, client):
 def test_a_statement_that_does_not_say_so_is_as_seeded_as_its_config(secure_noise):
     store(earlier=True, secure_noise=secure_noise)
     assert evidence.is_seeded(finished_result(Trial("trial", ASKED), Path()).summary) != secure_noise
+
+
+def test_a_trial_that_attacked_round_1_by_default_is_taken_up():
+    store(earlier=True, callbacks={"imprint": {"rounds": [1]}})
+    assert finished_result(Trial("trial", {"callbacks": {"imprint": {}}}), Path()).summary["finished"]
