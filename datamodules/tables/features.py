@@ -32,8 +32,6 @@ FEW_CATEGORIES, FEWEST_ROWS_EACH = 10, 5
 PERSONAL = re.compile(r"(patient|subject|first|last|full|given|family|sur|fore|vor|nach)?name|e?mail|address|phone")
 """The keys of columns that are never stored as categories unless the user lists them."""
 SPREADS_IN_A_RANGE = 5
-ROUGH_SPREAD = 0.7
-"""Of a noisy half width: asinh forgives a spread that is too small more than one that is too large."""
 HASHED_INPUTS_A_COLUMN, MOST_HASHED_INPUTS = 32, 256
 
 
@@ -110,10 +108,9 @@ class FeatureRows:
         if columns := [column for column, name in enumerate(self.names) if name in may_be_numbers]:
             numbers = np.array([_as_number(value) for value in self.values])
             found = scales(torch.from_numpy(numbers[self.codes[rows.numpy()][:, columns]]), sums)
-            spreads = ROUGH_SPREAD * found.widths
             for place in torch.where(~found.surely_text)[0].tolist():
                 name = self.names[columns[place]]
-                number = Feature(name=name, mean=float(found.centres[place]), spread=float(spreads[place]))
+                number = Feature(name=name, mean=float(found.centres[place]), spread=float(found.spreads[place]))
                 number = replace(number, unit=None, marks_missing=True, rough=True, waves=found.are_unreliable)
                 features[name] = replace(number, hashed=not found.surely_numbers[place])
         if undeclared:

@@ -25,13 +25,20 @@ class Scales:
     """For each column: its centre and half width, and whether most of its values are surely numbers, or surely text.
 
     With `are_unreliable`, the columns need scaling, and the people are too few beside the noise to give it.
+    `precision` is their number over the deviation of a column's noise.
     """
 
     centres: Tensor
     widths: Tensor
     surely_numbers: Tensor
     surely_text: Tensor
+    precision: float
     are_unreliable: bool
+
+    @property
+    def spreads(self) -> Tensor:
+        """What to divide by before an asinh, which forgives too little more than too much: less, the more noise."""
+        return self.widths * min(max((self.precision / 13) ** 2, 0.7), 2.5)
 
 
 def most_common(counts: Tensor, deviation: float, priors: Tensor) -> Tensor:
@@ -43,16 +50,16 @@ def scales(values: Tensor, sums: NoisySums) -> Scales:
     """Of each column of `values` (N, C), which holds NaN for what is missing and infinity for text."""
     people, length = sums.people(0.04), math.sqrt(values.shape[1])
     centres, widths = _cauchy_fit(values, people, sums, 0.81)
-    is_number = values.isfinite()
-    if people < FEWEST_DEVIATIONS * sums.deviation(1.0, length):
+    is_number, precision = values.isfinite(), people / sums.deviation(1.0, length)
+    if precision < FEWEST_DEVIATIONS:
         # No question about a single column would be settled, so the rest goes to one about them all.
         has_large = (is_number & (values.abs() > SMALL)).sum(1) > is_number.sum(1) / 10
         lead = sums.total(2 * has_large[:, None].double() - 1, 0.15)
         unknown = torch.zeros(values.shape[1], dtype=torch.bool)
-        return Scales(centres, widths, unknown, unknown, are_unreliable=bool(lead >= -sums.deviation(0.15)))
+        return Scales(centres, widths, unknown, unknown, precision, are_unreliable=bool(lead >= -sums.deviation(0.15)))
     lead = sums.total(is_number.double() - values.isinf().double(), 0.15, length)
     margin = DECISIVE * sums.deviation(0.15, length)
-    return Scales(centres, widths, lead > margin, lead < -margin, are_unreliable=False)
+    return Scales(centres, widths, lead > margin, lead < -margin, precision, are_unreliable=False)
 
 
 def quantile(values: Tensor, level: float, sums: NoisySums) -> float:
