@@ -42,9 +42,10 @@ from .engine.data.batches import (
     select as select,
     size_of as size_of,
 )
+from .engine.data.copies import Copies as Copies, storage_ids as storage_ids
 from .engine.data.federated import MIN_PUBLIC as MIN_PUBLIC, FederatedData as FederatedData, Task as Task
 from .engine.data.records import Holdings as Holdings, Records as Records
-from .engine.data.samples import ArraySamples as ArraySamples, Samples as Samples
+from .engine.data.samples import ArraySamples as ArraySamples, DatasetSamples as DatasetSamples, Samples as Samples
 from .engine.data.sampling import NO_PATIENTS as NO_PATIENTS, Batching as Batching, Cohorts as Cohorts
 from .engine.data.structure import form_of as form_of, leaves_of as leaves_of, with_leaves as with_leaves
 from .engine.devices import in_float64 as in_float64

@@ -7,9 +7,11 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from fl_lightning import (
     ArraySamples,
+    DatasetSamples,
     NotApplicableError,
     Samples,
     Setup,
@@ -17,13 +19,16 @@ from fl_lightning import (
     UserError,
     has_own,
     inputs_of,
+    isolated_globals,
     placed,
+    size_of,
 )
 
 WHITENING_FLOOR = 0.2
 """Added to each direction's public variance, as a share of the mean variance."""
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 REDRAWN = 16
+COLLATED_AT_ONCE = 32
 VALUES_AT_ONCE = 2**20
 MOST_STEPS = 200
 """The most steps of an optimizer that are played through."""
@@ -118,9 +123,44 @@ def transfer_of(setup: Setup, *, training: bool = True) -> Callable[[Samples], S
     return lambda samples: samples if samples.is_transferred else Transferred(samples, transfer)
 
 
+def collatable(samples: Samples) -> Samples:
+    """Without the examples that the collate function drops."""
+    kept = collated_positions(samples)
+    return samples if len(kept) == len(samples) else samples.subset(kept)
+
+
+def collated_positions(samples: Samples) -> Tensor:
+    """Those of the examples that reach a step. A collate function may drop some, such as unreadable files."""
+    every = torch.arange(len(samples))
+    if not isinstance(samples, DatasetSamples) or samples.collate is default_collate:
+        return every
+    is_kept, count = torch.ones(len(samples), dtype=torch.bool), math.ceil(len(samples) / COLLATED_AT_ONCE)
+    with isolated_globals():
+        for start in range(count):
+            is_kept[start::count] = _kept_in_batch(samples.fetch(every[start::count]))
+    return every[is_kept] if is_kept.any() else every
+
+
+def _kept_in_batch(samples: Samples) -> Tensor:
+    """An example is dropped if the batch is as large without it."""
+
+    def size(positions: Tensor) -> int:
+        try:
+            return size_of(samples.batch(positions))
+        except Exception:  # the user's function, left with no example
+            return 0
+
+    every = torch.arange(len(samples))
+    if (whole := size(every)) < len(samples):
+        is_kept = torch.tensor([size(every[every != position]) != whole for position in every])
+        if is_kept.sum() == whole:  # Otherwise the batch's first axis is not the examples'.
+            return is_kept
+    return torch.ones(len(samples), dtype=torch.bool)
+
+
 def public_of(setup: Setup, needed_by: str) -> Samples:
     """The public split, as a training step would get it."""
-    return transfer_of(setup)(setup.public(needed_by))
+    return transfer_of(setup)(collatable(setup.public(needed_by)))
 
 
 def public_if_any(setup: Setup) -> Samples | None:

@@ -18,18 +18,21 @@ from fl_lightning import (
     MeanUpdate,
     Message,
     Notes,
+    Samples,
     Scoring,
     Server,
     Setup,
     Stage,
     Verdict,
     Victims,
+    isolated_globals,
     setting,
 )
-from fl_lightning.callbacks.attacks.knowledge import is_random, transfer_of
+from fl_lightning.callbacks.attacks.knowledge import collatable, is_random, transfer_of
 from fl_lightning.callbacks.attacks.layers import Layers
 from fl_lightning.callbacks.attacks.membership.evidence import Evidence, UpdateAttacker
 from fl_lightning.callbacks.attacks.membership.final_model import Confidences
+from fl_lightning.callbacks.attacks.membership.overlap import without_overlap
 from fl_lightning.callbacks.attacks.membership.report import log_views
 from fl_lightning.callbacks.attacks.membership.trials import Experiment
 from fl_lightning.callbacks.attacks.model_copy import ModelCopy
@@ -45,7 +48,10 @@ FEWEST_AT_A_SITE = 200
 MOST_UNLABELLED = 32
 MOST_WEIGHTS = 2**26
 """It holds each victim's update until the round ends, so it follows fewer victims of a large model."""
-IN_CONTROL_RUN = "in a control run that left a third of the records out, since the held-out examples are unlike them"
+IN_CONTROL_RUN = (
+    "in a control run that left a third of the records out, since the held-out examples are unlike them or among them"
+)
+OVERLAP = "the held-out examples are largely training records too, and no control run could be trained; hold out others"
 
 
 @dataclass(kw_only=True, eq=False)
@@ -57,8 +63,9 @@ class MembershipInference(FederatedCallback):
     updates do to an example's loss. `global` has only the final model, and scores by its loss: plain, calibrated by
     reference models, and by RMIA. It serves any module whose step gives a loss. The headline is the worst case.
 
-    Where the training examples are augmented at random, or the held-out ones come from another source, it attacks a
-    control run: the same rounds once more, without a third of each site's records, which are then the non-members.
+    Where the training examples are augmented at random, or the held-out ones come from another source or were
+    trained on, it attacks a control run: the same rounds once more, without a third of each site's records, which are
+    then the non-members.
 
     Args:
         client: The victim. None: every site, or the most exposed of many. The verdict is the worst.
@@ -88,12 +95,13 @@ class MembershipInference(FederatedCallback):
         most = min(self.max_clients, max(MOST_WEIGHTS // setup.layout.size, 1))
         self._victims = Victims(setup, self.client, most, self.key)
         self._setup, self._observer, self._transfer = setup, Observer(setup), transfer_of(setup, training=False)
-        self._public = self._transfer(setup.public(self.key))
-        dense = Layers.of(ModelCopy(setup, setup.initial), self._public).dense
-        self._attacker = UpdateAttacker(setup, self._public, dense[0] if dense else None)
+        self._public = collatable(setup.public(self.key))
+        self._dense = Layers.of(ModelCopy(setup, setup.initial), self._transfer(self._public)).dense
         self._evidence: dict[int, Evidence] = {}
+        self._took_part: set[int] = set()
         self._experiment: Experiment | None = None
         self._uses_control: bool | None = None
+        self._is_depleted = False
         self._control_state: dict[str, Any] = {}
 
     def on_mix(self, messages: list[Message], server: Server) -> None:
@@ -109,6 +117,7 @@ class MembershipInference(FederatedCallback):
 
     def on_commit(self, commit: Commit) -> None:
         self._victims.follow(commit.cohort)
+        self._took_part.update(commit.cohort)
         self._evidence = {
             site: own for site, own in self._evidence.items() if site in (COHORT, *self._victims.followed)
         }
@@ -127,12 +136,17 @@ class MembershipInference(FederatedCallback):
             self._conclude(scoring, experiment, self._control_state.get("weights", scoring.weights))
 
     def _plan(self, scoring: Scoring) -> Experiment:
-        predicted = scoring.evaluator.predict(scoring.weights, self._public.head(2))
+        training = scoring.data.clients if scoring.control is None else scoring.control.records
+        disjoint = without_overlap(
+            scoring.data, self._public, training, self._setup.streams.shared(f"{self.key} overlap")
+        )
+        public, self._is_depleted = self._transfer(disjoint.public), disjoint.is_depleted
+        predicted = scoring.evaluator.predict(scoring.weights, public.head(2))
         victims = self._victims.among(range(len(scoring.data.clients)))
         experiment = Experiment(
             key=self.key,
-            data=scoring.data,
-            attacker=self._attacker,
+            data=disjoint.data,
+            attacker=self._attacker(public),
             confidences=Confidences(self._setup, scoring.evaluator, classifies=predicted is not None),
             transfer=self._transfer,
             multilabel=predicted is not None and predicted[1].ndim == 2,
@@ -147,8 +161,14 @@ class MembershipInference(FederatedCallback):
             # A site's own test set is cut from its training set, and is augmented as that is.
             dealt = [client for client in victims if client not in scoring.data.client_tests]
             is_augmented = any(is_random(control.records[client]) for client in dealt)
-            self._uses_control = is_augmented or any(experiment.is_unlike(site) for site in (*victims, COHORT))
+            self._uses_control = is_augmented or self._is_depleted or any(map(experiment.is_unlike, (*victims, COHORT)))
         return experiment.on_control(control.data()) if self._uses_control else experiment
+
+    def _attacker(self, public: Samples) -> UpdateAttacker:
+        """It is the same whichever round first needs it, as a resumed run's must be."""
+        with isolated_globals():
+            self._setup.streams.seed_globals(f"{self.key} attacker", device=self._setup.device)
+            return UpdateAttacker(self._setup, public, self._dense[0] if self._dense else None)
 
     def _study(self, experiment: Experiment, notes: Notes, number: int) -> None:
         by_site = {COHORT: notes.summed} if notes.summed else {site: [seen] for site, seen in notes.received.items()}
@@ -162,18 +182,20 @@ class MembershipInference(FederatedCallback):
                 in_full = self.gradient_rounds is None or evidence.rounds < self.gradient_rounds
                 stream = self._setup.streams.shared(f"{self.key} {number}") if in_full else None
                 on_device = [part.to(self._setup.device) for part in seen]
-                self._attacker.study(on_device, targets, evidence, experiment.confidences, stream)
+                experiment.attacker.study(on_device, targets, evidence, experiment.confidences, stream)
 
     def _conclude(self, scoring: Scoring, experiment: Experiment, weights: Tensor) -> None:
         names = {client: scoring.site_name(client) for client in self._victims.followed}
-        views = {"global": experiment.on_final_model(weights, names)}
+        views = {"global": experiment.on_final_model(weights, names, self._took_part)}
         if self._observer.sees_updates:
             views["update"] = experiment.on_updates(self._evidence, names)
         elif COHORT in self._evidence:
             views["sum"] = experiment.on_sums(self._evidence[COHORT], names)
         source = "own" if scoring.data.client_tests else "test set"
         scoring.log("non_members", "control run" if self._uses_control else source)
-        log_views(scoring, None if self._uses_control else self._setup.ledger, self.key, views)
+        log_views(scoring, self._setup.ledger, self.key, views, may_refute=not self._uses_control)
+        if self._is_depleted and not self._uses_control:
+            scoring.log("untested", OVERLAP)
 
     def findings(self, metrics: Mapping[str, Any]) -> Iterable[Finding]:
         if "auc" not in metrics:
@@ -203,12 +225,16 @@ class MembershipInference(FederatedCallback):
                 measure="membership AUC",
             )
             if f"{view}/leaks" not in metrics:
-                yield result(verdict=Verdict.FAILED, detail="the attack had nothing to score in this run")
+                yield result(
+                    verdict=Verdict.FAILED,
+                    detail=metrics.get("untested") or "the attack had nothing to score in this run",
+                )
                 continue
             auc, low, high = (metrics[f"{view}/auc{end}"] for end in ("", "_low", "_high"))
             detail = f"AUC {auc:.2f} ({low:.2f} to {high:.2f})" + " from the sum" * (view == "sum")
             detail += ", by patient" * (metrics.get("unit") == "patient")
             detail += at_site(metrics, f"{view}/site") + _in_control_run(metrics)
+            detail += f"; {pooled}" if (pooled := metrics.get(f"{view}/pooled")) else ""
             verdict = Verdict.LEAKS if metrics[f"{view}/leaks"] else Verdict.NOT_BROKEN
             if reason := metrics.get(f"{view}/undecided"):
                 verdict, detail = Verdict.FAILED, f"{detail}; {reason}"
@@ -219,6 +245,7 @@ class MembershipInference(FederatedCallback):
         return {
             "victims": self._victims.state_dict(),
             "sites": {site: evidence.as_dict() for site, evidence in self._evidence.items()},
+            "took_part": sorted(self._took_part),
             "uses_control": self._uses_control,
             "control": self._control_state,
         }
@@ -226,6 +253,7 @@ class MembershipInference(FederatedCallback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._victims.load_state_dict(state_dict.get("victims"))
         self._uses_control, self._control_state = state_dict.get("uses_control", False), state_dict.get("control", {})
+        self._took_part = set(state_dict.get("took_part", range(self._setup.cohorts.clients)))
         sites = state_dict.get("sites")
         if sites is None:
             sites = self._upgraded(state_dict)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fl_lightning import Evaluator, FlatModel, Samples, Setup, Stream
+from fl_lightning import Evaluator, FlatModel, Samples, Setup, Stream, UserError
 from fl_lightning.callbacks.attacks.model_copy import ModelCopy
 
 REFERENCE_MODELS, REFERENCE_STEPS, REFERENCE_BATCH = 2, 150, 32
@@ -45,7 +45,11 @@ class Confidences:
 
         def measure(samples: Samples) -> Tensor:
             predicted = self.evaluator.predict(weights, samples)
-            assert predicted is not None
+            if predicted is None:
+                raise UserError(
+                    "membership needs a row and a label for each example of a batch, and some batches lack them; a"
+                    " collate function that drops examples must always drop the same ones"
+                )
             return confidence(*predicted)
 
         return measure

@@ -11,6 +11,7 @@ from fl_lightning import Ledger, Scoring, leakage
 from fl_lightning.callbacks.attacks.membership.rates import FALSE_ALARMS, chance_auc, proven_rates, rate_attack
 from fl_lightning.callbacks.attacks.scoring import guarantees
 from fl_lightning.callbacks.attacks.scoring.sites import TOGETHER, site_words
+from fl_lightning.privacy.statement import LARGEST_USEFUL_EPSILON
 
 SIGNIFICANCE = 0.005
 """The chance that any of the scores, at any of the sites, says "leaks" without information."""
@@ -99,14 +100,17 @@ def pooled(trials: Sequence[Trial]) -> Trial:
     )
 
 
-def log_views(scoring: Scoring, ledger: Ledger | None, attack: str, views: Mapping[str, Sequence[Trial]]) -> None:
+def log_views(
+    scoring: Scoring, ledger: Ledger, attack: str, views: Mapping[str, Sequence[Trial]], *, may_refute: bool
+) -> None:
     """The best of several scores and sites is reported, so every limit and floor allows for their number.
 
     Args:
         scoring: Takes the metrics.
-        ledger: Holds the statements that a leak may refute. None: the trials are not of the run that they are about.
+        ledger: Holds the run's statements.
         attack: Its key.
         views: The trials of `global`, and of `update` or `sum`.
+        may_refute: Whether the trials are of the run that the statements are about.
     """
     tries = sum(len(trial.scores) for trials in views.values() for trial in trials)
     found = []
@@ -115,8 +119,8 @@ def log_views(scoring: Scoring, ledger: Ledger | None, attack: str, views: Mappi
         too_small = [trial for trial in trials if not _can_tell(trial, tries) and trial.site != TOGETHER]
         if view != "update":
             too_small = []  # One model, or one sum, holds every site, and their trial together tests it.
-        elif len(too_small) > 1 and _can_tell(together := pooled(too_small), tries):
-            testable, too_small = [*testable, together], []
+        pool = _pool_for(too_small, testable if _bounds_leaks(ledger, too_small) else [], tries)
+        testable += [pool] if pool else []
         if not testable:
             continue
         ratings = [_rate(trial, tries) for trial in testable]
@@ -125,9 +129,11 @@ def log_views(scoring: Scoring, ledger: Ledger | None, attack: str, views: Mappi
         metrics |= _headline(worst.worst) | {"site": worst.trial.site}
         if not worst.worst["leaks"] and worst.trial.is_unlike:
             metrics["undecided"] = UNLIKE
+        elif not worst.worst["leaks"] and pool:
+            metrics["pooled"] = f"too small to test alone, and tested with others: {_listed(too_small)}"
         elif not worst.worst["leaks"] and too_small:
-            metrics["undecided"] = f"{site_words(too_small[0].site)} has too few members and non-members to tell"
-        if ledger is not None and (reason := _refutation(ledger, attack, view, ratings)):
+            metrics["undecided"] = f"too few members and non-members to tell at {_listed(too_small)}"
+        if may_refute and (reason := _refutation(ledger, attack, view, ratings)):
             metrics["refutation"] = reason
         for name, value in metrics.items():
             scoring.log(f"{view}/{name}", value)
@@ -141,6 +147,25 @@ def log_views(scoring: Scoring, ledger: Ledger | None, attack: str, views: Mappi
         scoring.log("site", overall.trial.site)
         for name, value in _headline(_worst([rating.worst for rating in found])).items():
             scoring.log(name, value)
+
+
+def _pool_for(too_small: Sequence[Trial], others: Sequence[Trial], tries: int) -> Trial | None:
+    """The sites that are too small to test alone, joined by as few of the others as it takes, the smallest first."""
+    if not too_small:
+        return None
+    sites = sorted((trial for trial in others if trial.site != TOGETHER), key=lambda trial: trial.sizes)
+    pools = (pooled([*too_small, *sites[:count]]) for count in range(len(sites) + 1))
+    return next((pool for pool in pools if _can_tell(pool, tries)), None)
+
+
+def _bounds_leaks(ledger: Ledger, trials: Sequence[Trial]) -> bool:
+    """Without a guarantee a tiny site may leak all it has, and a larger site's scores would drown that."""
+    statements = guarantees.covering(ledger, at_server=True, patients=any(trial.patients for trial in trials))
+    return any(own.epsilon is not None and own.epsilon <= LARGEST_USEFUL_EPSILON for own in statements)
+
+
+def _listed(trials: Sequence[Trial]) -> str:
+    return ", ".join(site_words(trial.site) for trial in trials)
 
 
 def _can_tell(trial: Trial, tries: int) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fl_lightning import FederatedData, Samples, Stream, inputs_of, labels_of
+from fl_lightning.callbacks.attacks.knowledge import collated_positions
 
 RECORDS_PER_PATIENT = 8
 """The most that are scored."""
@@ -125,7 +126,10 @@ def _units(samples: Samples, most: int, stream: Stream, by_patient: bool, multil
     for position in order:
         records.setdefault(owners[position], []).append(position)
     groups = [positions[:RECORDS_PER_PATIENT] for positions in list(records.values())[:most]]
-    listed = [position for group in groups for position in group]
+    drawn = torch.tensor([position for group in groups for position in group])
+    listed = drawn[collated_positions(samples.subset(drawn))].tolist()
+    collated = set(listed)
+    groups = [kept for group in groups if (kept := [position for position in group if position in collated])]
     class_of = dict(zip(listed, _classes(samples.subset(torch.tensor(listed)), multilabel), strict=True))
     commonest = [Counter(map(class_of.get, group)).most_common(1)[0][0] for group in groups]
     return [

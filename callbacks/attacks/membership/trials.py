@@ -78,12 +78,14 @@ class Experiment:
         """Whether its members and non-members differ in more than their membership."""
         return self._blind_auc(site) is not None
 
-    def on_final_model(self, weights: Tensor, names: Mapping[int, str]) -> list[Trial]:
+    def on_final_model(self, weights: Tensor, names: Mapping[int, str], took_part: Collection[int]) -> list[Trial]:
+        """The records of a site that never took part are no members."""
+
         def trial(site: int, name: str) -> Trial:
             targets = self.targets(site)
             own, blind = targets.scores(self.confidences.of(weights)), self._on_references(targets)
             scores = {"loss": own, "calibrated": own - blind.mean(0), "rmia": self.confidences.rmia(own, blind)}
-            return self._trial(name, site, scores, range(len(self.data.clients)))
+            return self._trial(name, site, scores, took_part)
 
         sites = {**names, COHORT: TOGETHER} if len(self.data.clients) > 1 else names
         return [trial(site, name) for site, name in sites.items() if len(self.targets(site).pair_clients)]
