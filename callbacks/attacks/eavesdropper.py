@@ -33,7 +33,7 @@ from fl_lightning import (
 )
 from fl_lightning.callbacks.attacks.analytic.reader import UpdateReader
 from fl_lightning.callbacks.attacks.analytic.scorer import ReadingScorer, inputs_result
-from fl_lightning.callbacks.attacks.knowledge import public_if_any
+from fl_lightning.callbacks.attacks.knowledge import collatable, public_if_any
 from fl_lightning.callbacks.attacks.layers import Layers
 from fl_lightning.callbacks.attacks.observations import Observer
 from fl_lightning.callbacks.attacks.scoring.report import LeakReport
@@ -236,7 +236,7 @@ class Eavesdropper(FederatedCallback):
         for client, record in scoring.notes.records.items():
             track = self.tracks[client]
             if not any(track.holds_data) and len(track.holds_data) < CHECKED_UPDATES:
-                examples = self._leaks.transfer(scoring.trained_on(client))
+                examples = self._leaks.transfer(collatable(scoring.trained_on(client)))
                 holds_data = may_hold_data(self._setup, record["received"], record["victim"], examples)
                 track.holds_data = [*track.holds_data, holds_data]
         displaced = self.tracks.keys() - set(self._victims.followed)

@@ -23,7 +23,7 @@ from fl_lightning import (
 )
 from fl_lightning.callbacks.attacks.analytic import labels, tokens
 from fl_lightning.callbacks.attacks.analytic.reader import Reading
-from fl_lightning.callbacks.attacks.knowledge import PixelRange, are_images
+from fl_lightning.callbacks.attacks.knowledge import PixelRange, are_images, collatable
 from fl_lightning.callbacks.attacks.layers import CopiedInputs, Layers
 from fl_lightning.callbacks.attacks.model_copy import BATCH_SIZE, ModelCopy
 from fl_lightning.callbacks.attacks.scoring.candidates import COHORT, Attempt, Candidates, Subject
@@ -58,7 +58,9 @@ class ReadingScorer:
 
     def score(self, scoring: Scoring, readings: Sequence[Reading]) -> None:
         transfer = self.report.transfer
-        truths = [[transfer(used) for one in own.clients if (used := scoring.trained_on(one))] for own in readings]
+        truths = [
+            [transfer(used) for one in own.clients if (used := collatable(scoring.trained_on(one)))] for own in readings
+        ]
         known = [(reading, truth) for reading, truth in zip(readings, truths, strict=True) if truth]
         for reading in [reading for reading, truth in zip(readings, truths, strict=True) if not truth][:MOST_GRIDS]:
             self._log_unscored(scoring, reading)

@@ -15,7 +15,7 @@ from fl_lightning import (
     Scoring,
     leakage,
 )
-from fl_lightning.callbacks.attacks.knowledge import PixelRange, is_random
+from fl_lightning.callbacks.attacks.knowledge import PixelRange, collatable, is_random
 from fl_lightning.leakage.matching import DECOYS
 
 SPREADS = 8
@@ -149,7 +149,9 @@ class Comparison:
     def score(self, attempt: Attempt) -> Scored | None:
         matched = {}
         for client, own in attempt.candidates.items():
-            used = {owner: self.scoring.trained_on(owner, attempt.replay) for owner in own.clients or [client]}
+            used = {
+                owner: collatable(self.scoring.trained_on(owner, attempt.replay)) for owner in own.clients or [client]
+            }
             if used := {owner: self.transfer(samples) for owner, samples in used.items() if samples}:
                 matched[client] = self._match(own, used)
         return Scored(attempt, matched) if matched else None

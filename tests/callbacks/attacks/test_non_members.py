@@ -144,3 +144,13 @@ def test_sites_that_never_took_part_do_not_hide_a_leak_of_the_model():
     data = rows(*[6] * 20, columns=300)
     metrics, _ = attacked(membership(), module=wide(300, 2), data=data, clients_per_round=6, epochs=5, rounds=1)
     assert metrics["global/leaks"]
+
+
+@pytest.mark.parametrize("attack", [c.AnalyticInversion, c.TrapWeights])
+def test_rebuilt_rows_are_scored_against_those_that_the_collate_function_kept(attack):
+    data = rows(4)
+    train, test, public = (collated(own, drops_or_raises) for own in (*data.clients, data.test, data.public))
+    data = FederatedData(clients=[train], test=test, public=public)
+    metrics, _ = attacked(attack(), module=wide(30, 2), data=data)
+    assert metrics["images"] == len(train.whole()[0]) < 4
+    assert metrics["recovered"] == 1
