@@ -42,6 +42,7 @@ from .engine.data.batches import (
     select as select,
     size_of as size_of,
 )
+from .engine.data.capture import Truth as Truth
 from .engine.data.copies import Copies as Copies, storage_ids as storage_ids
 from .engine.data.federated import MIN_PUBLIC as MIN_PUBLIC, FederatedData as FederatedData, Task as Task
 from .engine.data.records import Holdings as Holdings, Records as Records
@@ -52,6 +53,7 @@ from .engine.devices import in_float64 as in_float64
 from .engine.evaluation import Evaluator as Evaluator
 from .engine.federation import Federation as Federation
 from .engine.lightning_classes import has_own as has_own
+from .engine.local.first_layer import FirstLayer as FirstLayer
 from .engine.local.guard import ModuleGuard as ModuleGuard
 from .engine.local.injection import Injected as Injected, trained_parameters as trained_parameters
 from .engine.local.preparation import preview_optimizer as preview_optimizer

@@ -33,9 +33,10 @@ from fl_lightning import (
 )
 from fl_lightning.callbacks.attacks.analytic.reader import UpdateReader
 from fl_lightning.callbacks.attacks.analytic.scorer import ReadingScorer, inputs_result
-from fl_lightning.callbacks.attacks.knowledge import collatable, public_if_any
+from fl_lightning.callbacks.attacks.knowledge import public_if_any
 from fl_lightning.callbacks.attacks.layers import Layers
 from fl_lightning.callbacks.attacks.observations import Observer
+from fl_lightning.callbacks.attacks.preprocessing import PastPreprocessing
 from fl_lightning.callbacks.attacks.scoring.report import LeakReport
 from fl_lightning.callbacks.attacks.scoring.signal import may_hold_data
 from fl_lightning.callbacks.attacks.scoring.sites import at_site, log_missed_site
@@ -144,6 +145,7 @@ class Eavesdropper(FederatedCallback):
     def on_federation_start(self, setup: Setup) -> None:
         most = min(self.max_clients, max(MOST_WEIGHTS // setup.layout.size, 1))
         self._victims = Victims(setup, self.client, most, self.key)
+        setup = PastPreprocessing.of(setup)
         self._setup, public = setup, public_if_any(setup)
         if "calibrated" in self.strategies:
             self._public = setup.public(f"{self.key}'s calibrated strategy").head(MIN_PUBLIC)
@@ -236,7 +238,7 @@ class Eavesdropper(FederatedCallback):
         for client, record in scoring.notes.records.items():
             track = self.tracks[client]
             if not any(track.holds_data) and len(track.holds_data) < CHECKED_UPDATES:
-                examples = self._leaks.transfer(collatable(scoring.trained_on(client)))
+                examples = self._leaks.originals(scoring.truth(client)).samples
                 holds_data = may_hold_data(self._setup, record["received"], record["victim"], examples)
                 track.holds_data = [*track.holds_data, holds_data]
         displaced = self.tracks.keys() - set(self._victims.followed)

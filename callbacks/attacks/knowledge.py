@@ -23,6 +23,7 @@ from fl_lightning import (
     placed,
     size_of,
 )
+from fl_lightning.callbacks.attacks.preprocessing import PastPreprocessing
 
 WHITENING_FLOOR = 0.2
 """Added to each direction's public variance, as a share of the mean variance."""
@@ -96,6 +97,10 @@ class Transferred(Samples):
     def people(self) -> Tensor | None:
         return self.source.people
 
+    @property
+    def records(self) -> Tensor:
+        return self.source.records
+
     def batch(self, positions: Tensor) -> Any:
         return self.transfer(self.source.batch(positions))
 
@@ -106,8 +111,27 @@ class Transferred(Samples):
         return replace(self, source=self.source.raw())
 
 
+class Preprocessed(Transferred):
+    """Examples as the first layer gets them."""
+
+
 def transfer_of(setup: Setup, *, training: bool = True) -> Callable[[Samples], Samples]:
-    """Makes examples pass the module's transfer hooks, as in training or as in validation. None passes them twice."""
+    """Makes examples pass the transfer hooks, and any preprocessing that the attack skips. None passes them twice."""
+    through_hooks = _hooks_of(setup, training=training)
+    if not isinstance(setup, PastPreprocessing):
+        return through_hooks
+
+    def transfer(samples: Samples) -> Samples:
+        preprocessing, samples = setup.preprocessing, through_hooks(samples)
+        preprocessing.examine(samples)
+        is_due = preprocessing.is_skipped and not isinstance(samples, Preprocessed)
+        return Preprocessed(samples.raw(), preprocessing.apply) if is_due else samples
+
+    return transfer
+
+
+def _hooks_of(setup: Setup, *, training: bool) -> Callable[[Samples], Samples]:
+    """The module's transfer hooks, as in training or as in validation."""
     if not any(has_own(setup.architecture, hook) for hook in TRANSFER_HOOKS):
         return lambda samples: samples
     module, device, dtype = setup.build(setup.initial).train(training), setup.device, setup.initial.dtype

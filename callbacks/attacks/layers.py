@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from fl_lightning import Samples, class_labels, inputs_of, labels_of, map_inputs
+from fl_lightning import Samples, class_labels, inputs_of, labels_of, map_inputs, select, size_of
 from fl_lightning.callbacks.attacks.model_copy import ModelCopy
 
 PROBED_EXAMPLES = 7
@@ -59,7 +59,9 @@ class Layers:
                 if outputs in vocabularies and outputs > inputs:
                     del dense[name]
             return cls(tuple(dense.values()), bool(dense), embeddings)
-        batch, count = examples.head(PROBED_EXAMPLES).whole(), min(len(examples), PROBED_EXAMPLES)
+        batch = examples.head(PROBED_EXAMPLES).whole()
+        # A collate function may leave records out, or cut several patches from each.
+        count = size_of(batch) if _has_label_a_row(batch) else min(len(examples), PROBED_EXAMPLES)
         calls = model.trace(batch, [*dense, *embeddings])
         used = {call.name for call in calls}
         by_example = [
@@ -73,6 +75,11 @@ class Layers:
             logits is not None and labels_for(logits, labels_of(model.prepared(batch))) is not None,
             {name: weight for name, weight in embeddings.items() if name in used},
         )
+
+
+def _has_label_a_row(batch: Any) -> bool:
+    labels = labels_of(batch)
+    return labels is not None and labels.shape[:1] == (size_of(batch),)
 
 
 def _is_side_branch(layer: nn.Linear, later: Sequence[nn.Linear]) -> bool:
@@ -111,7 +118,8 @@ class CopiedInputs:
     @classmethod
     def of(cls, model: ModelCopy, layer: str, template: Samples) -> Self | None:
         """Sends made-up inputs through the model, in a batch like the template's. None: its inputs are no floats."""
-        batch = template.raw().batch(torch.zeros(PROBED_EXAMPLES, dtype=torch.long))
+        first, batch = torch.zeros(PROBED_EXAMPLES, dtype=torch.long), template.raw().head(PROBED_EXAMPLES).whole()
+        batch = select(batch, first) if _has_label_a_row(batch) else template.raw().batch(first)
         inputs = inputs_of(batch)
         if not inputs.is_floating_point() or len(inputs) != PROBED_EXAMPLES:
             return None

@@ -8,6 +8,8 @@ from torchmetrics.functional.image import peak_signal_noise_ratio, structural_si
 
 MAX_PSNR = 100.0
 DECOYS = 2000
+ROWS_AT_ONCE = 256
+"""A whole epoch's examples, each beside each, would not fit the memory."""
 
 
 def match(originals: Tensor, candidates: Tensor) -> Tensor:
@@ -66,8 +68,11 @@ class Crowd:
         Originals with the same number in `people` are one person's, and do not count as each other's lookalikes.
         """
         own, people = self._centre(originals), torch.arange(len(originals)) if people is None else people
-        nearest_original = (own @ own.T).masked_fill_(people[:, None] == people, -2).amax(1)
-        return int((nearest_original >= (own @ self._centred.T).amax(1)).sum())
+        count = 0
+        for some, theirs in zip(own.split(ROWS_AT_ONCE), people.split(ROWS_AT_ONCE), strict=True):
+            nearest_original = (some @ own.T).masked_fill_(theirs[:, None] == people, -2).amax(1)
+            count += int((nearest_original >= (some @ self._centred.T).amax(1)).sum())
+        return count
 
     def chance(self, originals: int, guesses: int) -> float:
         """Of an original being picked by guesses that each take one image at random."""

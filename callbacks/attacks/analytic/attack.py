@@ -30,6 +30,7 @@ from fl_lightning.callbacks.attacks.analytic.scorer import ReadingScorer, inputs
 from fl_lightning.callbacks.attacks.knowledge import public_if_any
 from fl_lightning.callbacks.attacks.layers import Layers
 from fl_lightning.callbacks.attacks.observations import Observation, Observer
+from fl_lightning.callbacks.attacks.preprocessing import PastPreprocessing
 from fl_lightning.callbacks.attacks.reconstruction import ReconstructionAttack, due_victims
 from fl_lightning.callbacks.attacks.scoring.sites import log_missed_site
 
@@ -79,6 +80,7 @@ class AnalyticInversion(ReconstructionAttack):
 
     def on_federation_start(self, setup: Setup) -> None:
         setup.check_rounds(self.rounds or (), self.key)
+        setup = PastPreprocessing.of(setup)
         public = public_if_any(setup)
         self._start_report(setup, public)
         self._choose_victims(self.client, self.max_clients)

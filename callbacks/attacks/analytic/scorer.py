@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from scipy.stats import hypergeom
@@ -17,22 +17,33 @@ from fl_lightning import (
     Scoring,
     Setup,
     Table,
+    Truth,
     Verdict,
     inputs_of,
     labels_of,
 )
 from fl_lightning.callbacks.attacks.analytic import labels, tokens
 from fl_lightning.callbacks.attacks.analytic.reader import Reading
-from fl_lightning.callbacks.attacks.knowledge import PixelRange, are_images, collatable
+from fl_lightning.callbacks.attacks.knowledge import PixelRange, are_images
 from fl_lightning.callbacks.attacks.layers import CopiedInputs, Layers
 from fl_lightning.callbacks.attacks.model_copy import BATCH_SIZE, ModelCopy
 from fl_lightning.callbacks.attacks.scoring.candidates import COHORT, Attempt, Candidates, Subject
 from fl_lightning.callbacks.attacks.scoring.display import MOST_GRIDS, show_unscored
 from fl_lightning.callbacks.attacks.scoring.report import SIGNIFICANCE, LeakReport, result_of
 from fl_lightning.callbacks.attacks.scoring.sites import TOGETHER, at_site, site_words
+from fl_lightning.callbacks.attacks.scoring.truth import PARTIAL
 
 MOST_LISTED = 200
 UNSCORED = "unscored: the client's examples are not known, so look at the pictures"
+
+
+class _Score(NamedTuple):
+    """Of class counts or tokens. `doubt` says why the truth may not be that of the whole round."""
+
+    leaks: bool
+    amount: float
+    floor: float
+    doubt: str | None
 
 
 def subject_of(model: ModelCopy, layer: str, like: Samples) -> Subject:
@@ -58,24 +69,21 @@ class ReadingScorer:
 
     def score(self, scoring: Scoring, readings: Sequence[Reading]) -> None:
         transfer = self.report.transfer
-        truths = [
-            [transfer(used) for one in own.clients if (used := collatable(scoring.trained_on(one)))] for own in readings
-        ]
+        truths = [[one for one in map(scoring.truth, own.clients) if one.examples.samples] for own in readings]
         known = [(reading, truth) for reading, truth in zip(readings, truths, strict=True) if truth]
         for reading in [reading for reading, truth in zip(readings, truths, strict=True) if not truth][:MOST_GRIDS]:
             self._log_unscored(scoring, reading)
         if not known:
             return
-        like = transfer(self.report.public or scoring.data.test or known[0][1][0])
+        like = transfer(self.report.public or scoring.data.test or known[0][1][0].examples.samples)
         model = ModelCopy(self.setup, known[0][0].weights, like)
         if self.layers.dense:
             self._inputs(scoring, model, [reading for reading, _ in known], like)
         labelled = [(reading, truth) for reading, truth in known if reading.source != "unlabelled"]
-        counts = [(reading, self._labels(scoring, model, reading, truth)) for reading, truth in labelled]
+        counts = [(reading, self._labels(scoring, reading, truth)) for reading, truth in labelled]
         self._log_worst(scoring, "labels", counts)
-        self._log_worst(
-            scoring, "tokens", [(reading, self._tokens(model, reading, truth)) for reading, truth in labelled]
-        )
+        words = [(reading, self._tokens(model, reading, truth)) for reading, truth in labelled]
+        self._log_worst(scoring, "tokens", words)
         if "site" not in self.report.worst and (worst_tokens := self.report.other_leaks.get("tokens", [])[3:]):
             scoring.log(f"{self.report.prefix}site", worst_tokens[0])
 
@@ -93,13 +101,13 @@ class ReadingScorer:
             parts.append((_attempts(own, subject), subject))
         self.report.add_each(scoring, parts)
 
-    def _log_worst(
-        self, scoring: Scoring, name: str, scores: Sequence[tuple[Reading, tuple[bool, float, float] | None]]
-    ) -> None:
+    def _log_worst(self, scoring: Scoring, name: str, scores: Sequence[tuple[Reading, _Score | None]]) -> None:
         rated = [(score, reading) for reading, score in scores if score]
         if not rated:
             return
-        (leaks, amount, floor), reading = max(rated, key=lambda pair: pair[0])
+        (leaks, amount, floor, _), reading = max(rated, key=lambda pair: pair[0][:3])
+        for doubt in {score.doubt for score, _ in rated if score.doubt}:
+            scoring.log(f"{self.report.prefix}{name}_undecided", doubt)
         for metric, value in ((name, amount), (f"{name}_floor", floor), (f"{name}_leak", int(leaks))):
             scoring.log(self.report.prefix + metric, value)
         site = TOGETHER if _owner(reading) == COHORT else scoring.site_name(_owner(reading))
@@ -108,14 +116,16 @@ class ReadingScorer:
         for metric, worst in zip(("_leak", "", "_floor", "_site"), self.report.other_leaks[name], strict=False):
             scoring.log(f"{self.report.prefix}worst/{name}{metric}", worst)
 
-    def _labels(
-        self, scoring: Scoring, model: ModelCopy, reading: Reading, truth: Sequence[Samples]
-    ) -> tuple[bool, float, float] | None:
+    def _labels(self, scoring: Scoring, reading: Reading, truths: Sequence[Truth]) -> _Score | None:
         """The share of examples that the counts put in the right class, beside the best answer that needs no update."""
-        if reading.labels is None or (true := _class_counts(model, truth, reading.labels.counts)) is None:
+        if reading.labels is None:
+            return None
+        # Of inputs only so many are kept, but of labels all.
+        parts = [part for truth in truths for part in truth.labels or _labels_in(truth.examples.samples, self.report)]
+        if (true := _class_counts(parts, reading.labels.counts)) is None:
             return None
         found, examples = reading.labels.counts, int(true[0].sum())
-        public = _class_counts(model, [self.report.public], found) if self.report.public else None
+        public = _class_counts(_labels_in(self.report.public, self.report), found) if self.report.public else None
         blind = [torch.ones_like(found)]
         if public is not None:
             blind += [public, public == public.amax(1, keepdim=True)]
@@ -126,26 +136,35 @@ class ReadingScorer:
         rows = [[index, *pair] for index, pair in enumerate(zip(*_per_class(true, found), strict=True))]
         scoring.log_table(f"{self.report.prefix}labels_table", Table(["class", "examples", "inferred"], rows))
         amount, floor = right(found), max(map(right, blind))
-        return reading.labels.informed and amount > floor and 1 - amount <= (1 - floor) / 2, amount, floor
+        leaks = reading.labels.informed and amount > floor and 1 - amount <= (1 - floor) / 2
+        is_whole = all(truth.labels or truth.examples.is_whole for truth in truths)
+        return _Score(leaks, amount, floor, None if is_whole else PARTIAL)
 
-    def _tokens(self, model: ModelCopy, reading: Reading, truth: Sequence[Samples]) -> tuple[bool, float, float] | None:
+    def _tokens(self, model: ModelCopy, reading: Reading, truths: Sequence[Truth]) -> _Score | None:
         if not reading.tokens:
             return None
-        found, true = torch.cat(list(reading.tokens.values())), self._lookups(model, truth) > 0
+        watched = [truth for truth in truths if truth.lookups.keys() >= self.layers.embeddings.keys()]
+        others = [self.report.originals(truth) for truth in truths if not any(truth is one for one in watched)]
+        true = self._lookups(model, [own.samples for own in others], [truth.lookups for truth in watched]) > 0
+        found = torch.cat(list(reading.tokens.values()))
         public = self._lookups(model, [self.report.public] if self.report.public else [])
         amount, floor = tokens.overlap(found, true), tokens.best_blind_overlap(public, true)
         by_chance = hypergeom.sf(int((found & true).sum()) - 1, len(true), int(true.sum()), int(found.sum()))
-        return amount > floor and by_chance < SIGNIFICANCE / self.report.rounds / self.report.sites, amount, floor
+        leaks = amount > floor and by_chance < SIGNIFICANCE / self.report.rounds / self.report.sites
+        return _Score(leaks, amount, floor, next((own.doubt for own in others if own.doubt), None))
 
-    def _lookups(self, model: ModelCopy, sets: Sequence[Samples]) -> Tensor:
-        """How often each row of each embedding is looked up. Padding is no token."""
+    def _lookups(self, model: ModelCopy, sets: Sequence[Samples], seen: Sequence[Mapping[str, Tensor]] = ()) -> Tensor:
+        """How often each embedding's rows are looked up for these examples, or were seen to be. Padding is no token."""
         layers = {name: model.module.get_submodule(name) for name in self.layers.embeddings}
         counts = {name: torch.zeros(len(layer.weight), dtype=torch.long) for name, layer in layers.items()}  # type: ignore[arg-type]
         for batch in (batch for samples in sets for batch in samples.batches(BATCH_SIZE)):
             for call in model.trace(batch, list(layers)):
                 counts[call.name] += torch.bincount(call.inputs.flatten().cpu(), minlength=len(counts[call.name]))
-                if call.layer.padding_idx is not None:
-                    counts[call.name][call.layer.padding_idx] = 0
+        for name, layer in layers.items():
+            for rows in seen:
+                counts[name][rows[name]] += 1
+            if layer.padding_idx is not None:
+                counts[name][layer.padding_idx] = 0
         return torch.cat(list(counts.values()))
 
     def _log_unscored(self, scoring: Scoring, reading: Reading) -> None:
@@ -186,6 +205,8 @@ def inputs_result(
         floor, leaks = metrics[f"{prefix}worst/tokens_floor"], metrics[f"{prefix}worst/tokens_leak"]
         detail = f"tokens {amount:.0%} right (blind {floor:.0%})" + at_site(metrics, f"{prefix}worst/tokens_site")
         detail += f"; {result.detail}" * (result.amount is not None)
+        if not leaks and result.verdict is not Verdict.LEAKS and (doubt := metrics.get(f"{prefix}tokens_undecided")):
+            return replace(result, verdict=Verdict.FAILED, detail=f"{detail}; {doubt}")
         if leaks or result.amount is None:
             verdict = Verdict.LEAKS if leaks else Verdict.NOT_BROKEN
             return replace(result, verdict=verdict, amount=amount, floor=floor, detail=detail)
@@ -212,6 +233,8 @@ def labels_result(name: str, adversary: Adversary, layers: Layers | None, metric
         amount, floor = metrics["worst/labels"], metrics["worst/labels_floor"]
         verdict = Verdict.LEAKS if metrics["worst/labels_leak"] else Verdict.NOT_BROKEN
         detail = f"{amount:.0%} right (blind {floor:.0%})" + at_site(metrics, "worst/labels_site")
+        if verdict is Verdict.NOT_BROKEN and (doubt := metrics.get("labels_undecided")):
+            verdict, detail = Verdict.FAILED, f"{detail}; {doubt}"
         return result(verdict=verdict, amount=amount, floor=floor, detail=detail)
     if layers is not None and not layers.classifies:
         return result(verdict=Verdict.DOES_NOT_APPLY, detail="no linear layer gives the logits of classes")
@@ -238,10 +261,13 @@ def _attempts(readings: Sequence[Reading], subject: Subject) -> list[Attempt]:
     return [Attempt(source, {owner: pooled(group) for owner, group in own.items()}) for source, own in groups.items()]
 
 
-def _class_counts(model: ModelCopy, sets: Sequence[Samples], like: Tensor) -> Tensor | None:
+def _labels_in(samples: Samples, report: LeakReport) -> list[Tensor | None]:
+    return [labels_of(batch) for batch in report.transfer(samples).batches(BATCH_SIZE)]
+
+
+def _class_counts(parts: Sequence[Tensor | None], like: Tensor) -> Tensor | None:
     """None where the labels are not classes of this kind, which an attacker without examples cannot know."""
-    parts = [labels_of(model.prepared(batch)) for samples in sets for batch in samples.batches(BATCH_SIZE)]
-    if any(part is None or part.numel() != len(part) * len(like) or (part % 1).any() for part in parts):
+    if any(part is None or part.numel() != len(part) * len(like) or (part.float() % 1).any() for part in parts):
         return None
     known = torch.cat([part.reshape(len(part), -1).cpu().long() for part in parts if part is not None])
     return labels.count_labels(known[:, 0] if len(like) == 1 else known, like.shape[1]) if known.min() >= 0 else None

@@ -19,6 +19,7 @@ from fl_lightning import (
 )
 from fl_lightning.callbacks.attacks.inversion.inverter import Inversion, Inverter
 from fl_lightning.callbacks.attacks.observations import Observation, Observer
+from fl_lightning.callbacks.attacks.preprocessing import PastPreprocessing
 from fl_lightning.callbacks.attacks.reconstruction import ReconstructionAttack, due_victims
 from fl_lightning.callbacks.attacks.scoring.candidates import COHORT, Attempt, Candidates
 from fl_lightning.callbacks.attacks.scoring.sites import log_missed_site
@@ -67,6 +68,7 @@ class GradientInversion(ReconstructionAttack):
 
     def on_federation_start(self, setup: Setup) -> None:
         setup.check_rounds(self.rounds or (), self.key)
+        setup = PastPreprocessing.of(setup, calls_forward=True)
         super().on_federation_start(setup)
         self._choose_victims(self.client, self.max_clients)
         self._observer = Observer(setup)

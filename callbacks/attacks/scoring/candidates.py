@@ -13,9 +13,11 @@ from torch import Tensor
 from fl_lightning import (
     Samples,
     Scoring,
+    Truth,
     leakage,
 )
-from fl_lightning.callbacks.attacks.knowledge import PixelRange, collatable, is_random
+from fl_lightning.callbacks.attacks.knowledge import PixelRange
+from fl_lightning.callbacks.attacks.scoring.truth import Originals
 from fl_lightning.leakage.matching import DECOYS
 
 SPREADS = 8
@@ -101,7 +103,7 @@ class Matched:
         lookalikes: How many of the records resemble another one more than any decoy.
         floor: The chance that guesses without information pick it out.
         floor_if_alike: The same, if the decoys were as like the records as these are like each other.
-        is_redrawn: Whether the truth is another random draw than the one that was trained on.
+        doubt: Why the records may not be all that was trained on, or not in those versions.
     """
 
     truth: list[Samples]
@@ -111,7 +113,7 @@ class Matched:
     lookalikes: int
     floor: Tensor
     floor_if_alike: Tensor
-    is_redrawn: bool
+    doubt: str | None
 
 
 @dataclass(frozen=True)
@@ -139,24 +141,25 @@ class Comparison:
         subject: What the candidates are.
         crowd: Held-out examples, as decoys.
         transfer: Makes stored examples into what a step gets.
+        originals: Gives what a client trained on, likewise.
     """
 
     scoring: Scoring
     subject: Subject
     crowd: leakage.Crowd
     transfer: Callable[[Samples], Samples]
+    originals: Callable[[Truth], Originals]
 
     def score(self, attempt: Attempt) -> Scored | None:
         matched = {}
         for client, own in attempt.candidates.items():
-            used = {
-                owner: collatable(self.scoring.trained_on(owner, attempt.replay)) for owner in own.clients or [client]
-            }
-            if used := {owner: self.transfer(samples) for owner, samples in used.items() if samples}:
-                matched[client] = self._match(own, used)
+            owners = own.clients or [client]
+            known = {owner: self.originals(self.scoring.truth(owner, attempt.replay)) for owner in owners}
+            if used := {owner: samples for owner, (samples, _) in known.items() if samples}:
+                matched[client] = self._match(own, used, next((doubt for _, doubt in known.values() if doubt), None))
         return Scored(attempt, matched) if matched else None
 
-    def _match(self, own: Candidates, used: Mapping[int, Samples]) -> Matched:
+    def _match(self, own: Candidates, used: Mapping[int, Samples], doubt: str | None) -> Matched:
         versions = torch.cat([self.subject.read(samples) for samples in used.values()])
         owners = torch.cat([torch.full((len(samples),), owner) for owner, samples in used.items()])
         records = _numbered(owners, torch.cat([samples.records for samples in used.values()]))
@@ -187,7 +190,7 @@ class Comparison:
             lookalikes=round(lookalikes * len(best) / len(versions)),
             floor=floor[records[best]],
             floor_if_alike=floor_if_alike[records[best]],
-            is_redrawn=any(map(is_random, used.values())),
+            doubt=doubt,
         )
 
     def _crowd_for(self, originals: Tensor, people: Tensor, owners: Collection[int]) -> tuple[leakage.Crowd, int]:

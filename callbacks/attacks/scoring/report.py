@@ -17,15 +17,18 @@ from fl_lightning import (
     Samples,
     Scoring,
     Setup,
+    Truth,
     Verdict,
     labels_of,
     leakage,
 )
 from fl_lightning.callbacks.attacks.knowledge import PixelRange, Transferred, transfer_of
+from fl_lightning.callbacks.attacks.preprocessing import PastPreprocessing
 from fl_lightning.callbacks.attacks.scoring import guarantees
 from fl_lightning.callbacks.attacks.scoring.candidates import Attempt, Comparison, Scored, Subject, share
 from fl_lightning.callbacks.attacks.scoring.display import show
 from fl_lightning.callbacks.attacks.scoring.sites import TOGETHER, at_site
+from fl_lightning.callbacks.attacks.scoring.truth import Originals
 from fl_lightning.leakage.matching import DECOYS
 from fl_lightning.leakage.scores import blind_reconstructions
 from fl_lightning.privacy.auditing import rate_at_least, rate_at_most
@@ -34,7 +37,6 @@ SIGNIFICANCE = 0.005
 """Re-identification counts as a leak when chance would reach it less often than this, in all the attack's tries."""
 WORST = ("leaks", "undecided", "recovered", "reidentified", "reidentified_floor")
 UNLIKE = "the held-out examples are too unlike the site's to serve as decoys; hold some of the site's own out"
-REDRAWN = "the examples are augmented at random, and the versions that were trained on are not known"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +100,9 @@ class LeakReport:
         """Makes stored examples into what a training step gets."""
         return transfer_of(self.setup)
 
+    def originals(self, truth: Truth) -> Originals:
+        return Originals.of(truth, self.setup, self.transfer)
+
     def add(self, scoring: Scoring, attempts: Sequence[Attempt], subject: Subject) -> None:
         """Scores one round. The floor is the best of as many tries on no information."""
         self.add_each(scoring, [(attempts, subject)])
@@ -140,7 +145,13 @@ class LeakReport:
         if not shapes:
             return []
         decoys = torch.cat(list(map(subject.read, held_out))) if held_out else torch.full((1, *shapes[0]), 0.5)
-        comparison = Comparison(scoring=scoring, subject=subject, crowd=leakage.Crowd(decoys), transfer=self.transfer)
+        comparison = Comparison(
+            scoring=scoring,
+            subject=subject,
+            crowd=leakage.Crowd(decoys),
+            transfer=self.transfer,
+            originals=self.originals,
+        )
         return [scored for attempt in attempts if (scored := comparison.score(attempt))]
 
     def _keep_if_worst(
@@ -190,6 +201,9 @@ class LeakReport:
         if subject.kind != "images" or subject.pixels is None:
             return leakage.Scores.of(best.every, blind, floor)
         truth = [samples for own in best.matched.values() for samples in own.truth]
+        if isinstance(self.setup, PastPreprocessing) and self.setup.preprocessing.is_skipped:
+            # The global model takes images from before the step's preprocessing.
+            return leakage.Scores.of(best.every, blind, floor, self.lpips())
         return leakage.Scores.of(best.every, blind, floor, self.lpips(), *_classifier(scoring, truth, subject.pixels))
 
     def _refutation(self, scoring: Scoring, best: Scored) -> str | None:
@@ -199,7 +213,7 @@ class LeakReport:
         for client, matched in best.matched.items() if statements else ():
             own, found, used = best.attempt.candidates[client], matched.found, len(matched.owners)
             # An epsilon that rests on sampling bounds the share of all records, not of those that were drawn.
-            records = sum(len(scoring.data.clients[owner]) for owner in own.clients or [client])
+            records = max(sum(len(scoring.data.clients[owner]) for owner in own.clients or [client]), used)
             blind = blind_reconstructions(found.originals, matched.crowd, len(matched.crowd.images))[-1]
             copies = rate_at_most(int(blind.recovered.sum()), used, risk)
             # To know only what the client's examples are like in general makes a guess land on one of them.
@@ -227,7 +241,7 @@ def _blind(scored: Scored) -> list[leakage.Reconstructions]:
 def _judged(scored: Scored, clients: Sequence[int | None], risk: float) -> Iterator[SiteLeak]:
     every, floors = scored.every, (scored.column("floor"), scored.column("floor_if_alike"))
     blind_copies = [blind.recovered for blind in _blind(scored)] if every.recovered.any() else [every.recovered]
-    is_redrawn = any(own.is_redrawn for own in scored.matched.values())
+    doubt = next((own.doubt for own in scored.matched.values() if own.doubt), None)
     for client in clients:
         rows = _rows_of(scored, client)
         recovered, picked = share(every.recovered[rows]), every.reidentified[rows]
@@ -240,7 +254,7 @@ def _judged(scored: Scored, clients: Sequence[int | None], risk: float) -> Itera
             scored=scored,
             client=client,
             leaks=leaks,
-            undecided=None if leaks else UNLIKE if beats_if_alike else REDRAWN if is_redrawn else None,
+            undecided=None if leaks else UNLIKE if beats_if_alike else doubt,
             figures=figures | {"reidentified_floor": share(floors[0][rows])},
             psnr=share(every.psnr[rows]),
         )

@@ -31,6 +31,7 @@ from fl_lightning.callbacks.attacks.knowledge import PixelRange, Response, are_i
 from fl_lightning.callbacks.attacks.layers import Layers
 from fl_lightning.callbacks.attacks.model_copy import ModelCopy
 from fl_lightning.callbacks.attacks.observations import examples_in
+from fl_lightning.callbacks.attacks.preprocessing import PastPreprocessing
 from fl_lightning.callbacks.attacks.reconstruction import MaliciousServerAttack
 from fl_lightning.callbacks.attacks.scoring.candidates import Attempt, Candidates, Subject
 from fl_lightning.callbacks.attacks.traps.weights import Trap, TrapBuilder
@@ -63,6 +64,7 @@ class TrapWeights(MaliciousServerAttack):
     max_clients: int = setting(8, "With no victim named, attack so many sites, the smallest first", at_least=1)
 
     def on_federation_start(self, setup: Setup) -> None:
+        setup = PastPreprocessing.of(setup)
         self._public = public_of(setup, self.key)
         self._start_report(setup, self._public)
         self._choose_victims(self.client, self.max_clients)

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fl_lightning.engine.api.reporting import RoundReport, Table, plain_value
 from fl_lightning.engine.api.round_result import RoundResult
 from fl_lightning.engine.api.views import Notes, Server
+from fl_lightning.engine.data.capture import Capture, Truth
 from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.engine.data.samples import Samples
 from fl_lightning.engine.evaluation import Evaluator
@@ -62,11 +62,12 @@ class Scoring:
 
         Where the user's code makes the batches, these are the tensors that the training step got.
         """
+        return self.truth(client, replay).examples.samples
+
+    def truth(self, client: int, replay: str | None = None) -> Truth:
+        """All that is known of what a client trained on: also whether that is the whole round, and what layers got."""
         receipts = self._result.receipts if replay is None else self._result.replays[f"{self._key}/{replay}"]
-        samples, used, capture = self.data.clients[client].raw(), receipts[client].used, receipts[client].capture
-        if capture is not None and (captured := capture.samples(samples)) is not None:
-            return captured
-        return samples if used is None else samples.subset(torch.tensor(used, dtype=torch.long))
+        return Truth(self.data.clients[client].raw(), receipts[client].used, receipts[client].capture or Capture(0))
 
     def play_control(self, state: Mapping[str, Any], attack: Any) -> tuple[dict[str, Any], Notes]:
         """Trains the control run's round after `state`, which is empty at first, under the eyes of the attack's hooks.

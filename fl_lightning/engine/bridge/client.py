@@ -26,14 +26,15 @@ from fl_lightning.engine.bridge.poisson_loader import PoissonLoader
 from fl_lightning.engine.bridge.record_loader import RecordLoader, drawn_for
 from fl_lightning.engine.budgets import Origin
 from fl_lightning.engine.data.batch_parts import parts_of_data
-from fl_lightning.engine.data.batches import BatchParts, has_record_rows, size_of
-from fl_lightning.engine.data.capture import MOST_BYTES, Capture, CapturedRecords
+from fl_lightning.engine.data.batches import BatchParts, has_record_rows, labels_of, size_of
+from fl_lightning.engine.data.capture import MOST_BYTES, Capture
 from fl_lightning.engine.data.copies import Copies
 from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.engine.data.records import Records, without_copies
 from fl_lightning.engine.data.samples import Samples
 from fl_lightning.engine.data.sampling import Batching, Cohorts
 from fl_lightning.engine.evaluation import Evaluator
+from fl_lightning.engine.local.first_layer import LayerWatch, Pass
 from fl_lightning.engine.local.guard import ModuleGuard
 from fl_lightning.engine.local.sequential import SequentialTrainer
 from fl_lightning.engine.local.stand_in import has_transfer_hooks
@@ -52,7 +53,7 @@ from fl_lightning.privacy.ledger import Ledger
 CHANGING_HOOKS = ("on_upload", "on_decode", "on_receive", "on_mix", "on_aggregate", "on_release")
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 REPLAYED_EXAMPLES = 256
-"""Attacks work on a round's first batches, up to about this many examples."""
+"""Replays train on a round's first batches, up to about this many examples. Membership takes those for members."""
 
 
 class TrainerClient:
@@ -126,6 +127,7 @@ class TrainerClient:
             self._control = ControlRun(runner=self.runner, records=[as_stepped(samples, module)])
         self.examples: list[Any] = []
         self._records: Samples | None = None
+        self._watch: LayerWatch | None = None
 
     def _batching(self, trainer: Trainer, copies: Copies) -> Batching:
         loader = trainer.train_dataloader
@@ -149,12 +151,22 @@ class TrainerClient:
 
     def begin(self, number: int, weights: Any = None) -> Turn:
         self.check_module(in_round=False)
+        is_resumed = weights is not None
         weights = self.live.read() if weights is None else weights.to(self.setup.device)
         turn = self.clients.deliver(0, self.runner.open(number, weights, [0]))
         if turn.delivery.injected_module is not None or turn.delivery.weights is not weights:
             raise UserError("a callback cannot alter the model that a stock Trainer trains; attack on a replay instead")
         self.examples, self._records, turn.guard = [], None, self.guard
+        if self.attacked:
+            turn.capture = Capture(MOST_BYTES // self.ranks.count)
+            turn.capture.has_gaps, by_record = is_resumed, self.callbacks.needs(Capability.GRADIENTS)
+            self._watch = LayerWatch(self.module, turn.capture, self._running, turn.cleanup, by_record=by_record)
         return turn
+
+    def _running(self) -> Pass:
+        """Lightning notes which hook it is in. DP-SGD works in the one before the step."""
+        passes: dict[str | None, Pass] = {"training_step": "batch", "on_train_batch_start": "records"}
+        return passes.get(self.module._current_fx_name)
 
     def check_loader(self, trainer: Trainer) -> None:
         """The Trainer may load new data at an epoch's start, and the accounting was made for the old."""
@@ -177,7 +189,7 @@ class TrainerClient:
             self.guard.check_parameters(trained_too=self.guard.watches_steps or not in_round)
 
     def observe(self, trainer: Trainer, turn: Turn, batch: Any) -> None:
-        """Shows DP-SGD the batch's records, and keeps the round's first batches for the attacks."""
+        """Shows DP-SGD the batch's records, and keeps the batch for the attacks."""
         loader = trainer.train_dataloader
         if isinstance(loader, RecordLoader | PoissonLoader):
             drawn, prepare = drawn_for(trainer), partial(transferred, self.module)
@@ -186,29 +198,45 @@ class TrainerClient:
             turn.batch_records = Records(drawn.samples, prepare, drawn.patients, has_hooks)
         elif self.callbacks.needs(Capability.GRADIENTS):
             turn.batch_records = Records(BatchSamples.of([batch]), _unchanged)
-        if self.attacked and not turn.batch_is_empty:
+        if self._watch is not None:
             with self.batch_parts.applied():
-                if not has_record_rows(batch):
-                    self._records = self._epochs_records(loader)
-                elif sum(map(size_of, self.examples)) * self.ranks.count < REPLAYED_EXAMPLES:
-                    self._capture(turn, batch)
-                    self.examples.append(on_cpu(batch))
+                self._watch.end_batch()
+                if not turn.batch_is_empty:
+                    self._capture(self._watch, turn, batch)
+                    self._keep_for_replays(batch)
 
-    def _capture(self, turn: Turn, batch: Any) -> None:
-        """DP-SGD trains on batches of its own making, which a random hook or collate function draws anew."""
-        records = turn.batch_records
-        if records is None or records.in_rows or records.prepare is _unchanged or self.ranks.count > 1:
-            return
-        turn.capture = turn.capture or Capture(MOST_BYTES)
-        positions = sum(map(size_of, self.examples)) + torch.arange(len(records))
-        turn.capture.add(batch, positions)
-        turn.batch_records = CapturedRecords(**vars(records), capture=turn.capture, positions=positions)
+    def _keep_for_replays(self, batch: Any) -> None:
+        if not has_record_rows(batch):
+            self._records = (self._epochs_records() or BatchSamples.of([])).head(REPLAYED_EXAMPLES)
+        elif sum(map(size_of, self.examples)) * self.ranks.count < REPLAYED_EXAMPLES:
+            self.examples.append(on_cpu(batch))
 
-    def _epochs_records(self, loader: Any) -> Samples:
-        """Stands in for batches that cannot be cut or joined. It is empty unless a round trains on all the records."""
-        samples, work = known_samples(loader), self.setup.batchings[0]
+    def _capture(self, watch: LayerWatch, turn: Turn, batch: Any) -> None:
+        """A loader does not say which records it drew, so they are numbered as they come, apart in each process."""
+        records, labels = turn.batch_records, labels_of(batch)
+        count = size_of(batch) if labels is None or not labels.ndim else len(labels)
+        numbers = len(watch.capture.drawn) + torch.arange(count if records is None else len(records))
+        positions = numbers * self.ranks.count + self.ranks.rank
+        watch.capture.add(batch, positions)
+        watch.expect(batch, positions)
+        if records is not None:
+            turn.batch_records = watch.following(records, positions)
+
+    def _epochs_records(self) -> Samples | None:
+        """Stands in for batches that cannot be cut or joined, where a round trains on all the records."""
+        samples, work = known_samples(self.module.trainer.train_dataloader), self.setup.batchings[0]
         is_whole = samples is not None and not work.poisson and work.steps * work.batch_size >= len(samples)
-        return samples.head(REPLAYED_EXAMPLES) if samples is not None and is_whole else BatchSamples.of([])
+        return as_stepped(samples, self.module) if samples is not None and is_whole else None
+
+    def _gathered_capture(self, watch: LayerWatch) -> Capture:
+        with self.batch_parts.applied():
+            watch.end_batch()
+        capture, *others = self.ranks.gather(watch.capture)
+        for other in others:
+            capture.extend(other)
+        capture.close()
+        capture.stand_in = self._epochs_records()
+        return capture
 
     def end(self, turn: Turn, earlier: Metrics) -> RoundReport:
         if self.writes_back and FlatModel(self.module).layout.parameters != self.live.layout.parameters:
@@ -216,6 +244,8 @@ class TrainerClient:
         turn.cleanup.close()
         self.check_module(in_round=True)
         self._turn = turn
+        if self._watch is not None:
+            turn.capture = self._gathered_capture(self._watch)
         turn.trained = self._trained = self.live.read()
         batches = [batch for part in self.ranks.gather(self.examples) for batch in part] if self.attacked else []
         with self.batch_parts.applied():

@@ -14,9 +14,10 @@ from torch import Tensor
 from fl_lightning.engine.api.contract import Capability
 from fl_lightning.engine.api.layout import FlatModel, flatten
 from fl_lightning.engine.api.views import Turn
-from fl_lightning.engine.data.capture import Capture, CapturedRecords
+from fl_lightning.engine.data.capture import Capture
 from fl_lightning.engine.data.records import Records
 from fl_lightning.engine.lightning_classes import has_own
+from fl_lightning.engine.local.first_layer import LayerWatch, Pass
 from fl_lightning.engine.local.guard import ModuleGuard
 from fl_lightning.engine.local.injection import Injected
 from fl_lightning.engine.local.optimizers import FreshOptimizers, configured_optimizer, fast_forward, step_schedulers
@@ -76,8 +77,8 @@ class SequentialTrainer:
         for turn in itertools.chain.from_iterable(groups):
             turn.streams.seed_private_globals("training", turn.client, self.model.device)
             self.model.load(turn.delivery.weights)
-            if turn.capture is not None:
-                turn.capture = Capture(turn.capture.most_bytes)  # A stack that failed may have read batches ahead.
+            if (begun := turn.capture) is not None:  # A stack that failed may have read batches ahead.
+                turn.capture = Capture(begun.most_bytes, of_stored_rows=begun.of_stored_rows)
             if (injected := turn.delivery.injected_module) is not None:
                 injected.to(self.model.device)
             fit = _Fit(self, self.module if injected is None else Injected(injected, self.module), turn, callbacks)
@@ -114,6 +115,8 @@ class _Fit:
         self.prepare = partial(transferred, self.host, device=self.model.device, dtype=self.model.dtype)
         self.fresh_optimizers = owner.fresh_optimizers
         self.by_record = callbacks.needs(Capability.GRADIENTS)
+        self.watch: LayerWatch | None = None
+        self.running: Pass = None
         self.trainer = StandInTrainer.for_work(
             turn.batching,
             turn.streams.round,
@@ -133,6 +136,7 @@ class _Fit:
             fast_forward(self.host, trainer)
             self.module.zero_grad()
             try:
+                self._start_watch()
                 self._call("on_train_start")
                 first_epoch = trainer.current_epoch
                 for trainer.current_epoch, batches in enumerate(self.turn.epochs, first_epoch):
@@ -142,6 +146,12 @@ class _Fit:
                 self.turn.cleanup.close()
             self.turn.logged = trainer.means()
             self.module.zero_grad()
+
+    def _start_watch(self) -> None:
+        if (capture := self.turn.capture) is not None:
+            cleanup = self.turn.cleanup
+            self.watch = LayerWatch(self.module, capture, lambda: self.running, cleanup, by_record=self.by_record)
+            cleanup.callback(capture.close)
 
     def _epoch(self, batches: Sequence[Tensor]) -> None:
         self.trainer.restart_means()
@@ -157,9 +167,12 @@ class _Fit:
         self.trainer.examples = max(len(positions), 1)
         self.trainer.skip_backward = self.trainer.skip_step = False
         batch = self._load(positions if len(positions) else positions.new_zeros(1))
+        self.running = "records"
         self._call("on_train_batch_start", batch, index)
-        if self.turn.capture is not None:
-            self.turn.capture.add(batch, positions)
+        self.running = "batch"
+        if self.watch is not None and len(positions):
+            self.watch.capture.add(batch, positions)
+            self.watch.expect(batch, positions)
         self.output: Any = None
         if self.scaler is None:
             epoch = self.trainer.current_epoch
@@ -167,6 +180,8 @@ class _Fit:
         elif self._gradients(batch, index) is not None:
             self.scaler.step(self.optimizer)
             self.scaler.update()
+        if self.watch is not None:
+            self.watch.end_batch()
         self.trainer.global_step += 1
         step_schedulers(self.host, self.trainer, "step", self.trainer.global_step)
         self._call("on_train_batch_end", self.output, batch, index)
@@ -177,8 +192,8 @@ class _Fit:
         samples, patients = self.turn.data.fetch(positions), self.turn.batching.patients
         patients = None if patients is None else patients[positions]
         records = Records(samples, self.prepare, patients, has_transfer_hooks(self.host))
-        if self.turn.capture is not None and not records.in_rows and not self.turn.batch_is_empty:
-            records = CapturedRecords(**vars(records), capture=self.turn.capture, positions=positions)
+        if self.watch is not None and not self.turn.batch_is_empty:
+            records = self.watch.following(records, positions)
         self.turn.batch_records = records
         return self.prepare(samples.whole())
 

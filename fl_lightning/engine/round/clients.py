@@ -55,8 +55,9 @@ class Clients:
                 if self.left_out:
                     out = self.left_out[turn.client]
                     turn.epochs = [_without(epoch, out, turn.batching) for epoch in turn.epochs]
-                if is_scored and self._runs_users_code(turn):
-                    turn.capture = Capture(MOST_BYTES // len(server.cohort))
+                if is_scored:
+                    share = MOST_BYTES // len(server.cohort)
+                    turn.capture = Capture(share, of_stored_rows=not self._runs_users_code(turn))
             self.trainer.train(wave, self.callbacks)
             yield from turns
         for client in list(server.synthetic_clients)[self.processes.rank :: self.processes.count]:

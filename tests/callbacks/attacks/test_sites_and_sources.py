@@ -11,7 +11,7 @@ from victims import Network, PureNoise, attacked, rows, verdicts, wide
 
 from fl_lightning import ArraySamples, FederatedData, TrainerBridge, Verdict, callbacks as c
 from fl_lightning.callbacks.attacks.membership import final_model
-from fl_lightning.engine.data.capture import Capture
+from fl_lightning.engine.data.capture import KeptBatches
 from fl_lightning.engine.data.samples import DatasetSamples
 from helpers import Spy, fit
 
@@ -129,7 +129,7 @@ def test_rows_that_a_transfer_hook_changes_are_scored_as_they_were_trained_on(at
 
 
 def test_rows_whose_trained_versions_are_not_known_are_not_called_unbroken(monkeypatch):
-    monkeypatch.setattr(Capture, "samples", lambda *_: None)
+    monkeypatch.setattr(KeptBatches, "known", lambda *_: None)
     data = replace(rows(1), clients=[augmented(rows(1).clients[0], rolled)])
     _, outcome = attacked(c.AnalyticInversion(), module=wide(30, 2), data=data)
     assert verdicts(outcome)["analytic_inversion"] is Verdict.FAILED
