@@ -164,7 +164,7 @@ class ReadingScorer:
             for rows in seen:
                 counts[name][rows[name]] += 1
             if layer.padding_idx is not None:
-                counts[name][layer.padding_idx] = 0
+                counts[name][layer.padding_idx] = 0  # type: ignore[index]
         return torch.cat(list(counts.values()))
 
     def _log_unscored(self, scoring: Scoring, reading: Reading) -> None:

@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from fl_lightning.engine.data import batches
 from fl_lightning.engine.data.capture import Capture, CapturedRecords
 from fl_lightning.engine.data.records import Records
+from fl_lightning.engine.local.traced.recorder import Recorder
 
 EARLY_LAYERS = 4
 """The main input's first layer is looked for among so many. A frozen backbone's later inputs would fill the memory."""
@@ -102,7 +103,7 @@ class LayerWatch:
         def note(layer: nn.Module, arguments: tuple) -> None:
             if torch.compiler.is_compiling() or id(layer) not in names or not self._expected or not arguments:
                 return
-            if isinstance(arguments[0], Tensor) and (kind := running()):
+            if isinstance(arguments[0], Tensor) and (kind := running()) and not _is_recording():
                 with torch._C.DisableTorchFunction():
                     self._note(layer, names[id(layer)], arguments[0], kind)
 
@@ -113,7 +114,12 @@ class LayerWatch:
         if kind == "batch" and isinstance(layer, nn.Embedding | nn.EmbeddingBag):
             self._lookups.append(_Call(name, inputs))
         is_early = len({name, *(call.name for call in self.calls)}) <= EARLY_LAYERS
-        if (kind == "records") == self.by_record and is_early and not inputs.requires_grad:
+        if (
+            (kind == "records") == self.by_record
+            and is_early
+            and not inputs.requires_grad
+            and inputs.layout is torch.strided
+        ):
             self.calls.append(_Call(name, torch.func.debug_unwrap(inputs)))
 
     def expect(self, batch: Any, positions: Tensor) -> None:
@@ -140,14 +146,26 @@ class LayerWatch:
     def _keep_first_layer(self) -> None:
         calls, expected, self.calls, self._expected = self.calls, self._expected, [], []
         name = _first_layer_of(calls, batches.inputs_of(expected[-1].batch))
-        for got in (call.inputs for call in calls if call.name == name and call.inputs.ndim):
+        for got in (call.inputs for call in calls if call.name == name and call.inputs.ndim and call.inputs.numel()):
             if (source := _source_of(got, expected)) is None:
                 continue
-            given = batches.inputs_of(source.batch)
-            got = got.reshape(len(given), -1)
-            is_same = given._version == source.version and given.shape[1:].numel() == got.shape[1]
-            self.capture.step_changes_inputs |= not (is_same and torch.equal(got, given.reshape(got.shape).to(got)))
+            got = got.reshape(len(got), -1)
+            self.capture.step_changes_inputs |= not _is_unchanged(got, expected)
             self.capture.first_layer.add(_with_inputs(source.batch, got), source.positions)
+
+
+def _is_unchanged(got: Tensor, expected: Sequence[_Expected]) -> bool:
+    """Whether these rows are the last batch's inputs, or each those of one of the records that were collated alone."""
+    given = [(batches.inputs_of(one.batch), one.version) for one in expected]
+    intact = [inputs.to_dense().flatten().to(got) for inputs, version in given if inputs._version == version]
+    if intact and torch.equal(got.flatten(), intact[-1]):
+        return True
+    return all(any(torch.equal(row, inputs) for inputs in intact) for row in got)
+
+
+def _is_recording() -> bool:
+    """A step is recorded on zeros, which are nobody's inputs."""
+    return any(isinstance(mode, Recorder) for mode in torch.overrides._get_current_function_mode_stack())
 
 
 def _with_inputs(batch: Any, inputs: Tensor) -> Any:

@@ -15,6 +15,7 @@ from fl_lightning.callbacks.attacks.analytic.components import independent_input
 from fl_lightning.callbacks.attacks.analytic.labels import whole_counts
 from fl_lightning.callbacks.attacks.analytic.reader import UpdateReader
 from fl_lightning.engine.api.scoring import Scoring
+from fl_lightning.engine.data.capture import Capture, Truth
 from helpers import classifier, digits, fit, weights
 
 
@@ -152,7 +153,7 @@ def test_a_reading_does_not_depend_on_the_scorers_ground_truth(monkeypatch):
     monkeypatch.setattr(UpdateReader, "read", lambda *given: readings.append(read(*given)) or readings[-1])
     options = {"data": digits(1, samples_per_client=3)}
     assert attacked(ratios_only(), module=wide(), **options)[0]["recovered"] == 1
-    monkeypatch.setattr(Scoring, "trained_on", lambda self, *_: self.data.test.head(3))
+    monkeypatch.setattr(Scoring, "truth", lambda self, *_: Truth(self.data.test.head(3), None, Capture(0)))
     assert attacked(ratios_only(), module=wide(), **options)[0]["recovered"] == 0
     assert torch.equal(readings[0].vectors, readings[1].vectors)
 

@@ -8,6 +8,7 @@ from fl_lightning import FederatedData, callbacks as c
 from fl_lightning.callbacks.attacks.inversion import gradient_matching
 from fl_lightning.datamodules import NamedDataModule
 from fl_lightning.engine.api.scoring import Scoring
+from fl_lightning.engine.data.capture import Capture, Truth
 from fl_lightning.engine.data.samples import ArraySamples
 from fl_lightning.errors import UserError
 from helpers import Plain, classifier, digits, fit, weights
@@ -103,7 +104,7 @@ def test_the_candidates_do_not_depend_on_the_scorers_ground_truth(attack, monkey
 
     monkeypatch.setattr(type(attack), "_report", noting)
     honest = run()
-    monkeypatch.setattr(Scoring, "trained_on", lambda self, *_: self.data.test.head(3))
+    monkeypatch.setattr(Scoring, "truth", lambda self, *_: Truth(self.data.test.head(3), None, Capture(0)))
     assert run() < honest - 2 and runs[0] == runs[1]
 
 

@@ -127,8 +127,10 @@ def test_gradient_inversion_gets_past_what_the_step_does_before_forward(change):
     assert rebuilt(run("federation", module, 2, attack), attack) == 1
 
 
-def test_an_augmenting_step_can_still_be_unbroken():
-    outcome = run("federation", InStep(shifted), 8, PureNoise(), c.AnalyticInversion(searches=0))
+@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("change", [shifted, noised, torch.clone, torch.tanh])
+def test_a_step_that_changes_its_inputs_can_still_be_unbroken(change, host):
+    outcome = run(host, InStep(change), 8, c.DPSGD(noise_multiplier=50), c.AnalyticInversion(searches=0))
     assert verdicts(outcome)["analytic_inversion"] is Verdict.NOT_BROKEN
 
 
