@@ -73,7 +73,7 @@ def federated(device, callbacks, module=classifier, data=few_digits, resumes=Tru
 
 def with_secret_noise(device):
     """Under one key, so that both devices draw the same."""
-    with mock.patch("secrets.token_bytes", bytes):
+    with mock.patch("secrets.token_bytes", lambda count=None: bytes(count or 32)):
         return federated(device, lambda: [c.DPSGD(noise_multiplier=1), c.SecureAggregation()], secure_noise=True)
 
 
