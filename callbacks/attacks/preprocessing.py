@@ -59,7 +59,7 @@ class Preprocessing:
         if self.is_examined or not len(examples):
             return
         self.is_examined = True
-        module = self.setup.build(self.setup.initial)
+        module = _uncompiled(self.setup.build(self.setup.initial))
         with isolated_globals(), suppress(*STEP_ERRORS):
             self._examine(module, self._placed(examples.raw().head(PROBED_EXAMPLES).whole()))
 
@@ -78,7 +78,7 @@ class Preprocessing:
         shape = _example_shape(first.inputs, inputs)
         # The step still runs on what the layer got, and may not be able to.
         past = map_inputs(batch, lambda _: first.inputs.reshape(-1, *shape))
-        _step(self.skip_in(self.setup.build(self.setup.initial)), past)
+        _step(self.skip_in(_uncompiled(self.setup.build(self.setup.initial))), past)
         for layer in module.modules():
             if isinstance(layer, _DropoutNd):
                 layer.eval()
@@ -153,8 +153,17 @@ class PastPreprocessing(Setup):
         return cls(**own, preprocessing=Preprocessing(setup, calls_forward=calls_forward))
 
     def build(self, weights: Tensor) -> LightningModule:
-        module = super().build(weights)
+        module = _uncompiled(super().build(weights))
         return self.preprocessing.skip_in(module) if self.preprocessing.is_skipped else module
+
+
+def _uncompiled(module: LightningModule) -> LightningModule:
+    """A graph that was compiled for another copy would leave out this one's hooks."""
+    for layer in module.modules():
+        layer._compiled_call_impl = None
+        if (inner := layer._modules.get("_orig_mod")) is not None:
+            vars(layer)["forward"] = inner
+    return module
 
 
 def _step(module: LightningModule, batch: Any) -> None:

@@ -297,6 +297,10 @@ class _OneProcessBatchNorm(nn.SyncBatchNorm):
 def _copy_for_attacks(module: LightningModule) -> LightningModule:
     """Attacks load other weights and train, in the first process alone, on examples that passed the transfer hooks."""
     spare = copy.deepcopy(module)
+    # Lightning stores a compiled module's steps on it, and a copy of those would still run the original.
+    for name in spare._compiler_ctx or ():
+        vars(spare).pop(name.removeprefix("original_"), None)
+    spare._compiler_ctx = None
     vars(spare).update(dict.fromkeys(TRANSFER_HOOKS, _unchanged))
     for layer in spare.modules():
         if type(layer) is nn.SyncBatchNorm:

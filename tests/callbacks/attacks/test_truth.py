@@ -134,6 +134,18 @@ def test_a_step_that_changes_its_inputs_can_still_be_unbroken(change, host):
     assert verdicts(outcome)["analytic_inversion"] is Verdict.NOT_BROKEN
 
 
+def test_a_compiled_network_that_gets_augmented_images_is_not_called_unbroken():
+    module = InStep(shifted)
+    module.net = torch.compile(module.net, backend="eager")
+    outcome = run("federation", module, 3, c.AnalyticInversion(searches=1))
+    assert verdicts(outcome)["analytic_inversion"] is not Verdict.NOT_BROKEN
+
+
+def test_a_trainers_compiled_module_is_attacked_on_a_copy():
+    attack = c.AnalyticInversion(searches=1)
+    assert rebuilt(run("trainer", torch.compile(wide(), backend="eager"), 3, attack), attack) == 1
+
+
 def test_an_augmenting_step_that_was_not_seen_is_not_called_unbroken(monkeypatch):
     monkeypatch.setattr(LayerWatch, "_keep_first_layer", lambda _: None)
     outcome = run("federation", InStep(shifted), 8, PureNoise(), c.AnalyticInversion(searches=0))
