@@ -139,10 +139,11 @@ def loss_of(output: Any) -> Tensor | None:
 
 def call_step(step: Any, batch: Any, batch_idx: int) -> Any:
     """Calls a module's step method, which, as under a Trainer, may leave `batch_idx` out of its signature."""
-    return step(batch, batch_idx) if _takes_index(getattr(step, "__func__", step)) else step(batch)
+    takes_index = _takes_index(getattr(step, "__func__", step), is_bound=inspect.ismethod(step))
+    return step(batch, batch_idx) if takes_index else step(batch)
 
 
 @functools.lru_cache(maxsize=64)
-def _takes_index(method: Callable) -> bool:
+def _takes_index(method: Callable, *, is_bound: bool) -> bool:
     arguments = inspect.getfullargspec(inspect.unwrap(method))
-    return bool(arguments.varargs) or len([name for name in arguments.args if name != "self"]) > 1
+    return bool(arguments.varargs) or len([name for name in arguments.args[is_bound:] if name != "self"]) > 1

@@ -198,3 +198,14 @@ def test_a_step_that_reshapes_its_inputs_before_forward_is_scored_as_a_classifie
     x, y = torch.randn(60, 2, 3), torch.arange(60) % 3
     metrics = Federation(rounds=1).fit(module := with_data(Flattens(), x, y)).metrics
     assert metrics["global/accuracy"] == pytest.approx(float((module(x.flatten(1)).argmax(1) == y).float().mean()))
+
+
+def test_a_step_without_an_index_may_call_its_module_anything():
+    class Terse(Stranger):
+        def training_step(me, batch):
+            return F.cross_entropy(me(batch[0]), batch[1])
+
+    loaders, terse, usual = [DataLoader(NUMBERED, 50)], Terse(), Stranger()
+    for module in (terse, usual):
+        Federation(rounds=1, batch_size=50).fit(module, loaders)
+    assert torch.equal(terse.head.weight, usual.head.weight)
