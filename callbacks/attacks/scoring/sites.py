@@ -17,7 +17,7 @@ def site_words(site: str, *, capital: bool = False) -> str:
 
 def log_missed_site(scoring: Scoring, victims: Victims, attacked: Collection[int]) -> None:
     """Which sites a round draws is luck, and *not broken* must not rest on it."""
-    if not scoring.last or victims.all_take_part:
+    if not (scoring.evaluating or scoring.last) or victims.all_take_part:
         return
     site, reason = victims.missed(attacked), "is far smaller than the attacked sites, and was in no attacked round"
     scoring.log("untested", None if site is None else f"{site_words(scoring.site_name(site))} {reason}")

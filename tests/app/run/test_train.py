@@ -207,7 +207,8 @@ def test_two_nodes_under_torchrun_give_one_nodes_weights(cli):
     assert [node.wait(timeout=300) for node in nodes] == [0, 0]
     cli("train", *options, "output_dir=one")
     assert (saved_weights("nodes") - saved_weights("one")).abs().max() < 1e-6
-    assert len(pictures("nodes")) == 3 and all(picture.mean() > 50 for picture in pictures("nodes"))
+    assert len(pictures("nodes")) == len(pictures("one")) == 4  # three sites in the first round, and one more after
+    assert all(picture.mean() > 50 for picture in pictures("nodes"))
 
 
 def test_a_failed_rank_ends_the_run_with_its_own_error():
