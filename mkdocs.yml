@@ -60,6 +60,7 @@ nav:
       - Toolkit for callbacks: api/toolkit.md
   - Figures:
       - Results: results.md
+      - What the attacks find: attack-results.md
       - Performance: performance.md
   - Development:
       - Architecture: architecture.md

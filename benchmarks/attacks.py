@@ -1,4 +1,4 @@
-"""Measures the attacks on real data, and prints the rows of docs/results.md. Seconds are CPU time on one thread.
+"""Measures the attacks on real data, and prints the rows of docs/attack-results.md. Seconds are CPU time.
 
 python benchmarks/attacks.py --root DATA [--only REGEX] [--seeds N] [--keep FOLDER]
 python benchmarks/attacks.py --root DATA --picture docs/images/traps.png
