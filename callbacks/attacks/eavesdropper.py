@@ -86,6 +86,10 @@ class Eavesdropper(SiteAttack):
     - `informed`: decoded with the true range;
     - `hold`: nothing. It keeps the warm start, and is what the others must beat.
 
+    It `leaks` if `update_correlation` is 5 standard errors beyond chance, or 3.5 with a copy that beats `hold` and the
+    best constant answer by 2 points, or if a copy has a quarter of `hold`'s `error`, the squared distance from the
+    victim. `accuracy` is the best copy's, beside `victim_accuracy`. Other tasks log their main metric, or `loss`.
+
     Example:
         Trainer(callbacks=[DynamicQuantization(), Eavesdropper()])
     """

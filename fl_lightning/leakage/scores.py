@@ -190,7 +190,7 @@ class Scores:
         return cls(found, measures.of(found), floors | {"reidentified": chance})
 
     def means(self) -> dict[str, float]:
-        """Each measure's mean, its floor as NAME_floor, and the shares of the LPIPS tiers."""
+        """Each measure's mean, its floor as NAME_floor, and the shares of LPIPS below 0.01, 0.35, 0.5 and above."""
         means: dict[str, float] = {}
         for name, values in self.per_image.items():
             means |= {name: _mean(values), f"{name}_floor": self.floors[name]}

@@ -29,6 +29,9 @@ class AnalyticInversion(PassiveAttack):
     With `view="wire"` it is an outsider who knows the first model and the public settings. Each search for a separation
     by sparsity takes about a second for 16 examples.
 
+    It tries the ratios of rows that one example fired alone, then the zeros that ReLU leaves (SPEAR, Dimitrov et al.
+    2024), and else independent components, which are never exact. Class counts follow iLRG (Ma et al. 2023).
+
     Example:
         Trainer(callbacks=[TrainerBridge(every_n_steps=1), AnalyticInversion()])
     """

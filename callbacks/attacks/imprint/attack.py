@@ -36,6 +36,14 @@ class ImprintAttack(MaliciousServerAttack):
     replays with several settings and reports the worst leak, at the most exposed site. The means of a round, such as
     `recovered`, are over the cohort. An attack that fails proves nothing.
 
+    Each setting logs `SETTING/recovered` and `SETTING/reidentified`, and `diverged` counts those that broke a replay:
+
+    - `paper`, `rescaled`: the thesis's layers, and the same at a scale that survives several steps. They need images.
+    - `additive`: only the bins' weights are trained, which passes clipping, small noise, Adam and weight decay.
+    - `tuned`: the same, at an input where all classes are equally likely, for a trained model.
+    - `fitted`, `half_fitted`: `tuned`, with rows that fill a quantizer's range, or half of it.
+    - `gentle`: `tuned`, at a scale at which noise leaves the bins in place over several batches.
+
     Example:
         Trainer(max_epochs=1, callbacks=[ImprintAttack()]).fit(module, train_loader, val_loader)
     """

@@ -23,6 +23,11 @@ class GradientInversion(PassiveAttack):
     BatchNorm's statistics where they are sent. Where updates are hidden it attacks their sum, or one that a shuffler
     left whole. It is strong on few examples and weak on many. An attack that fails proves nothing.
 
+    Three methods run in turn, and `attacker` names the one that leaked most. `analytic` reads the linear layers.
+    `row_space` fits the patches that deep convolutions' updates span. `cosine` matches the whole gradient (Geiping et
+    al. 2020). Restarts are chosen by `gradient_loss`, never by the truth. Beyond `max_steps` steps, or with another
+    optimizer than SGD, one gradient at a fitted point along the update stands in for all (Zhu et al. 2023).
+
     Example:
         Trainer(callbacks=[TrainerBridge(every_n_steps=1), GradientInversion()])
     """

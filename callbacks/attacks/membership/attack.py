@@ -47,6 +47,10 @@ class MembershipInference(SiteAttack):
     trained on, it attacks a control run: the same rounds once more, without a third of each site's records, which are
     then the non-members.
 
+    Members and non-members are matched by class, and held-out copies of training records are dropped. Under a loss
+    that compares examples, such as Cox's, `global` also scores by `pairs`: the share of public partners with which the
+    loss rises when the two exchange their inputs. `_low` and `_high` are 95% limits over all scores and sites.
+
     Example:
         Federation(callbacks=[MembershipInference()])
     """

@@ -54,6 +54,11 @@ class TrapWeights(MaliciousServerAttack):
     attacks replays of the round, with several settings, so training and epsilon are as without it. A victim that
     misses one of `rounds` has a stand-in. An attack that fails proves nothing.
 
+    In a convolution, all units measure the same thing against rising thresholds, so two neighbours' updates differ by
+    about one patch. The server first rehearses on public images, to find weights that the client's steps do not spoil,
+    and announces a quantizer's range that fits them. The setting `patches` compares in pixels, and `patch_features` in
+    the convolution's inputs. The metric `patches` is the share of images that a clear patch re-identifies.
+
     Example:
         Trainer(max_epochs=1, callbacks=[TrapWeights()]).fit(module, train_loader, val_loader)
     """
