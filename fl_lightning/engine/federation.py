@@ -30,6 +30,23 @@ class Federation(FederationOptions, LocalWork):
 
     It takes the config's `federation` keys, and the `client` keys but for the optimizer's, which is the module's own.
 
+    A batch may be a tuple, a mapping, a dataclass or a packed sequence. Its inputs are what `forward` takes. Its labels
+    are the entry called `label`, `labels`, `target`, `targets` or `y`, or else the next tensor. A `forward` that ends
+    in a sigmoid or a softmax is scored as giving probabilities.
+
+    What the module logs in validation and testing is reported like this:
+
+    - Several loaders give `global/NAME/dataloader_idx_0` and so on, if the step takes `dataloader_idx`.
+    - As many loaders as sites are matched to the sites by key, or else by position, and give `site/SITE/NAME`.
+    - A shipped data module gives that for each site. With `client_test_fraction`, clients that are not named sites
+      give `clients/mean_NAME`, `clients/lowest_NAME` and `clients/highest_NAME`.
+    - A name that both steps log is the test's, and the validation's becomes `val_NAME`.
+    - If neither step logs a loss, `global/loss` is what `training_step` returns on the held-out batches.
+
+    During validation the logger discards everything, the learning rate is NaN, and the callbacks of
+    `configure_callbacks` do not run. Attacks and the added scores read the sites' loaders, or else the first loader,
+    and only the first 10,000 examples of a stream.
+
     Example:
         federation = Federation(rounds=3, clients=4, callbacks=[DynamicQuantization(bits=8), Eavesdropper()])
         outcome = federation.fit(module, datamodule)

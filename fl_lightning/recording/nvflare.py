@@ -21,6 +21,7 @@ class RecordingFilter(DXOFilter):
 
     It changes nothing that is sent, and a failure to record is only logged. It must filter both the task's data and
     its result, and be the last filter of the result, so that it sees what leaves the site. `record_clients` does that.
+    A job holds no copy of this class, so each site must have it in its `class_allow_list`.
 
     Args:
         folder: The recording, on each client's machine.

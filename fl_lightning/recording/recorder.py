@@ -66,7 +66,7 @@ class Recorder:
         lr: float | None = None,
         remarks: Sequence[str] = (),
     ) -> None:
-        """Records one client's round.
+        """Records one client's round. For `examples`, `steps` and `lr`, `examine` falls back on its config and data.
 
         Args:
             round: The round's number.

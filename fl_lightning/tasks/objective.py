@@ -81,7 +81,8 @@ class Chart:
 class Objective:
     """What is predicted, and how that is judged. A subclass needs `losses`; all else has a default.
 
-    Its fields are stored with the model, so they hold plain values.
+    To give it settings, make it a frozen dataclass. Its fields are stored with the model, so they hold plain values.
+    For a new kind of input too, subclass `Modality`, and set your module's `task` to `Task(objective, modality)`.
 
     Example:
         class Counts(Objective):

@@ -26,6 +26,10 @@ class AnalyticInversion(PassiveAttack):
     features. The last one gives the class counts, and a text model its tokens and sentences. Where updates are masked
     or shuffled it attacks their sum, and any that are left whole. It needs no public data. A failure proves nothing.
 
+    Tokens show in the span of a layer's update, in the rows of a trained output layer, and in those of an untied
+    embedding. Whole sentences need a causal model, one step of SGD without dropout, and fewer tokens than the layer is
+    wide or LoRA's rank. They are shown as words if the module, data set or collate function has a `tokenizer`.
+
     With `view="wire"` it is an outsider who knows the first model and the public settings. Each search for a separation
     by sparsity takes about a second for 16 examples.
 

@@ -67,6 +67,10 @@ class SecretExposure(fl.FederatedCallback):
     Each copy of a secret takes the place of the first words of one record, so give this a run of its own. Under a
     guarantee for one record, a secret that several records hold is protected that much less.
 
+    It logs `exposure`, `exposure_floor` and `extracted`. `leaks` is 1 if a secret is extracted, or if chance reaches
+    the exposure less than once in 200 runs. If training drew under half of the planted records, finding nothing is
+    "not tested". It needs a causal model, and `Federation` rather than a stock Trainer.
+
     Example:
         SecretExposure(secrets=8, repeats=5)
     """

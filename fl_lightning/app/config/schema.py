@@ -68,7 +68,9 @@ class ModelSection(Pluggable):
     )
     feature_cache: str = setting("~/.cache/fl-lightning/features", "Where a frozen backbone's features are kept")
     lora: dict[str, Any] | None = setting(
-        None, "Train, send and store only LoRA adapters and the head, as in {rank: 8}; also takes alpha and targets"
+        None,
+        "Train, send and store only LoRA adapters and the head, as in {rank: 8}; alpha scales them by alpha / rank, "
+        "and targets lists their layers in place of PEFT's choice",
     )
     dropout: float | None = setting(None, "Of a text model that is trained; null: as published", at_least=0, below=1)
 

@@ -41,7 +41,9 @@ class FederatedCallback(Settings, EitherCallback):
 
     Only `on_federation_start`, `load_state_dict` and `on_commit` may change the callback. The other hooks run in
     whichever process trains a client, and again in replays. They write the message, the client's record or its state,
-    or return what they saw; `on_commit` and `on_score` get all of that, gathered in client order.
+    or return what they saw; `on_commit` and `on_score` get all of that, gathered in client order. `on_score` may also
+    keep tallies, as long as training does not depend on them. An attack raises `NothingToAttackError` in
+    `on_federation_start` where the data has no secret of its kind.
 
     Example:
         @dataclass(kw_only=True, eq=False)

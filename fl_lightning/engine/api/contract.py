@@ -55,7 +55,17 @@ class Contract:
     """A callback's place in the round, and its effect on the others.
 
     A defence or an algorithm is presumed to take away whatever its hooks could break, so that an unknown callback can
-    never leave a wrong guarantee standing.
+    never leave a wrong guarantee standing:
+
+    | Its hooks | Take away | So that |
+    |---|---|---|
+    | `on_upload`, `on_decode`, `on_receive`, `on_mix` | `EXACT_UPDATES` | Central DP clips again at the server |
+    | `on_decode` | `LINEAR_SUM` | Masks and shufflers are refused |
+    | `on_commit`, `on_mix`, or hooks on both sides of central noise | `ISOLATED_UPDATES` | Central DP has no epsilon |
+    | `on_aggregate` | `AVERAGING` | Central DP has no epsilon |
+    | `on_receive`, `on_aggregate`, `on_release` | `PLAIN_MEAN` | Another site's attack may be "not tested" |
+    | `extra_shapes` | `POST_PROCESSING` | DP-SGD has no epsilon |
+    | `on_local_end`, `extra_shapes` | `PLAIN_INCREMENTS` | DP-SGD's shared noise is refused |
 
     Args:
         stage: Where its hooks run among the other callbacks'.

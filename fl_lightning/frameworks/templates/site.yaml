@@ -6,6 +6,7 @@ data: {init_args: {{ config.data.init_args | tojson }}}  # for your data module,
 {% else %}
 data: {name: {{ config.data.name if config.data.name in ("npz", "folder") else "table" }}, root: PATH/TO/YOUR/DATA}
 {% endif %}
+# `data`, `model` and `fabric` take any config key that is this site's own, such as data.columns or fabric.accelerator.
 {% if budget %}
 # What all runs on this data may ever spend together. One run of this recipe takes about this much.
 budget: {epsilon: {{ budget.epsilon }}, delta: {{ "%.15f" | format(budget.delta) | trim("0") | replace(".", "0.") }}, unit: {{ budget.unit }}, against: {{ budget.against }}}

@@ -38,7 +38,12 @@ from fl_lightning.upgrade.checkpoints import FORMAT_VERSION, upgrade_checkpoint,
 class TrainerBridge(Settings, EitherCallback):
     """Makes a Trainer a federation of one client, whose round is an epoch. All its DDP processes are that client.
 
-    The first federated callback adds one by itself. Add your own to change its settings.
+    The first federated callback adds one by itself. Add your own to change its settings. Attacks are scored against
+    the whole round, but a malicious server's replays train on its first 256 examples.
+
+    Under a guarantee, any logger but `CSVLogger` and `TensorBoardLogger` gets only epsilon, the learning rate and what
+    validation logs. A checkpoint then holds no attack's state and no figure without noise. With client-level DP it also
+    leaves out the optimizer's state and the steps of an open round.
 
     Example:
         Trainer(callbacks=[TrainerBridge(every_n_steps=10, seed=0), DynamicQuantization()])
