@@ -7,7 +7,7 @@ import fl_lightning as fl
 
 @dataclass(kw_only=True, eq=False)
 class LocalLaplace(fl.FederatedCallback):
-    """Each client clips its increment in the L1 norm, and adds Laplace noise."""
+    """Each client clips its update in the L1 norm, and adds Laplace noise."""
 
     contract = fl.Contract(
         fl.Stage.CLIP,
@@ -15,7 +15,7 @@ class LocalLaplace(fl.FederatedCallback):
         removes={fl.Capability.UPDATE_CLIPPING},
     )
 
-    clip: float = fl.setting(1.0, "The largest L1 norm of an increment", above=0)
+    clip: float = fl.setting(1.0, "The largest L1 norm of an update", above=0)
     epsilon: float = fl.setting(0.5, "What a client spends in each round that it is in", above=0)
 
     def on_federation_start(self, setup: fl.Setup) -> None:

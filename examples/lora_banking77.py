@@ -11,23 +11,35 @@ examples/banking77.yaml: a linear head on the frozen encoder is far more accurat
 
 import argparse
 import csv
+import warnings
 from pathlib import Path
 
 import lightning as L
 import torch
 from peft import LoraConfig, get_peft_model
 from torch.utils.data import DataLoader
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, BatchEncoding, DataCollatorWithPadding
+from transformers import (
+    AutoModel,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    BatchEncoding,
+    DataCollatorWithPadding,
+)
 
 from fl_lightning.callbacks import DPSGD
+
+# Lightning gives these two for any Trainer. Data in memory needs no workers, and the second is about its own code.
+warnings.filterwarnings("ignore", ".*does not have many workers")
+warnings.filterwarnings("ignore", ".*LeafSpec", module="lightning")
 
 
 class Intents(L.LightningModule):
     def __init__(self, name: str, classes: int) -> None:
         super().__init__()
-        model = AutoModelForSequenceClassification.from_pretrained(
-            name, num_labels=classes, attn_implementation="eager"
-        )
+        encoder = AutoModel.from_pretrained(name, num_labels=classes, attn_implementation="eager")
+        # Only the encoder is pretrained. The classifier's last layer is new.
+        model = AutoModelForSequenceClassification.from_config(encoder.config)
+        setattr(model, model.base_model_prefix, encoder)
         self.model = get_peft_model(model, LoraConfig(task_type="SEQ_CLS", r=4, target_modules=["query", "value"]))
 
     def training_step(self, batch: BatchEncoding, batch_idx: int) -> torch.Tensor:

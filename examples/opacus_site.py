@@ -36,7 +36,9 @@ class Site:
         )
         for batch in batches:
             optimizer.zero_grad()
-            F.cross_entropy(self.network(inputs[batch]), labels[batch]).backward()
+            # Opacus hooks each layer's backward pass, and torch warns if the first layer's input needs no gradient.
+            drawn = inputs[batch].requires_grad_(inputs.is_floating_point())
+            F.cross_entropy(self.network(drawn), labels[batch]).backward()
             optimizer.step()
 
     @property

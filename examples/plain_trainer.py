@@ -1,13 +1,20 @@
 """DP-SGD, quantization and two attacks on an ordinary LightningModule under a stock Trainer."""
 
+import warnings
+
 import lightning as L
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.loggers import CSVLogger
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
 from fl_lightning.callbacks import DPSGD, DynamicQuantization, Eavesdropper, ImprintAttack
+
+# Lightning gives these two for any Trainer. Data in memory needs no workers, and the second is about its own code.
+warnings.filterwarnings("ignore", ".*does not have many workers")
+warnings.filterwarnings("ignore", ".*LeafSpec", module="lightning")
 
 
 class Digits(L.LightningModule):
@@ -33,6 +40,7 @@ images = torch.tensor(digits.images / 16, dtype=torch.float32)[:, None]
 train, validation = random_split(TensorDataset(images, torch.tensor(digits.target)), [0.75, 0.25])
 
 dp = DPSGD(target_epsilon=8, clip=1.0)
-trainer = L.Trainer(max_epochs=10, callbacks=[dp, DynamicQuantization(bits=8), Eavesdropper(), ImprintAttack()])
+callbacks = [dp, DynamicQuantization(bits=8), Eavesdropper(), ImprintAttack()]
+trainer = L.Trainer(max_epochs=10, callbacks=callbacks, logger=CSVLogger("."), log_every_n_steps=10)
 trainer.fit(Digits(), DPSGD.poisson(DataLoader(train, batch_size=64)), DataLoader(validation, batch_size=256))
 print(f"accuracy {trainer.callback_metrics['val_accuracy']:.3f} at epsilon {dp.epsilon:.2f}")

@@ -48,13 +48,17 @@ def write_sites(archive: Path, root: Path, seed: int = 0) -> None:
     tables: dict[str, list[list[str]]] = {site: [] for site in SITES}
     for site in SITES:
         (root / site / "images").mkdir(parents=True)
-    number = 0
+    number, seen = 0, set()
     for split in ("train", "val", "test"):
         images, labels = arrays[f"{split}_images"], arrays[f"{split}_labels"].ravel()
         for group in patients(labels, rng):
             number += 1
             site, patient = list(SITES)[number % len(SITES)], f"{number:07}"
             for row in group:
+                # PneumoniaMNIST repeats a few X-rays, and one X-ray cannot belong to two patients.
+                if (pixels := images[row].tobytes()) in seen:
+                    continue
+                seen.add(pixels)
                 name = f"{split}_{row}.{'dcm' if site == 'radiology' else 'png'}"
                 if site == "radiology":
                     save_dicom(root / site / "images" / name, images[row], patient)

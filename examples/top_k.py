@@ -9,7 +9,7 @@ from fl_lightning import Capability, Commit, Contract, FederatedCallback, Messag
 
 @dataclass(kw_only=True, eq=False)
 class TopK(FederatedCallback):
-    """Sends only the largest values of each increment, and zero for the rest. It gives no epsilon."""
+    """Sends only the largest values of each update, and zero for the rest. It gives no epsilon."""
 
     contract = Contract(Stage.CLIP, needs={Capability.REAL_VALUES})
 

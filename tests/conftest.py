@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import warnings
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,25 @@ def isolated(tmp_path, monkeypatch):
     logger = logging.getLogger("fl_lightning")
     logger.handlers, logger.propagate = [], True
     logger.setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def no_warnings(monkeypatch):
+    """Fails a test that raises or logs a warning which a user would see, unless it adds the warning's start to this list."""
+    expected, logged, handle = [], [], logging.Logger.handle
+
+    def noting(logger, record):
+        if record.levelno >= logging.WARNING:
+            logged.append(record.getMessage())
+        handle(logger, record)
+
+    monkeypatch.setattr(logging.Logger, "handle", noting)
+    with warnings.catch_warnings(record=True, action="always") as raised:
+        for hidden_by_default in (DeprecationWarning, PendingDeprecationWarning, ImportWarning, ResourceWarning):
+            warnings.simplefilter("ignore", hidden_by_default)
+        yield expected
+    seen = logged + [str(warning.message) for warning in raised]
+    assert [message for message in seen if not message.startswith(tuple(expected))] == []
 
 
 @pytest.fixture

@@ -64,12 +64,14 @@ def test_a_site_trains_where_no_plotting_search_spreadsheet_or_wandb_package_is_
     python("-S", ROOT / "tests/scripts/slim_site.py", env=os.environ | {"PYTHONPATH": paths})
 
 
+@pytest.mark.usefixtures("no_warnings")
 def test_the_plain_trainer_example(capsys):
     runpy.run_path(str(ROOT / "examples/plain_trainer.py"))
     accuracy, epsilon = map(float, re.search(r"accuracy (\S+) at epsilon (\S+)", capsys.readouterr().out).groups())
     assert accuracy > 0.7 and 7.9 < epsilon <= 8
 
 
+@pytest.mark.usefixtures("no_warnings")
 def test_the_site_folders_example(cli):
     rng = np.random.default_rng(0)
     for number in range(120):
@@ -85,6 +87,7 @@ def test_the_site_folders_example(cli):
     assert status == 0 and [summary("run")[f"site/site {n}/accuracy"] for n in range(3)] == [1, 1, 1], output
 
 
+@pytest.mark.usefixtures("no_warnings")
 def test_the_new_defence_example(cli):
     path = ROOT / "examples/top_k.py"
     options = f"callbacks.top_k.class_path={path}:TopK", "callbacks.quantization={}"
@@ -132,7 +135,9 @@ def test_the_docs_list_of_keys_is_the_schemas_and_their_links_lead_somewhere(cli
             assert (page.parent / target).exists(), f"{page.name}: {target}"
 
 
+@pytest.mark.usefixtures("no_warnings")
 def test_the_lora_example_trains_a_text_model_on_its_tokenizers_batches(monkeypatch, capsys):
+    import torch
     from transformers import BertConfig, BertModel, BertTokenizerFast
 
     from fl_lightning.engine.api.streams import Streams
@@ -149,7 +154,8 @@ def test_the_lora_example_trains_a_text_model_on_its_tokenizers_batches(monkeypa
     for split in ("train", "test"):
         Path(f"{split}.csv").write_text("\n".join(["text,category", *rows]))
     monkeypatch.setattr(sys, "argv", ["lora", ".", "--model=tiny", "--epochs=10"])
-    # The example's noise is secret, and a model this small now and then learns little under it.
+    # The example's noise is secret, and a model this small now and then learns little under it, or from its start.
+    torch.manual_seed(0)
     monkeypatch.setattr("fl_lightning.TrainerBridge._streams", lambda *_: Streams(0))
     runpy.run_path(str(ROOT / "examples/lora_banking77.py"), run_name="__main__")
     accuracy, epsilon = map(float, re.search(r"accuracy (\S+) at epsilon (\S+)", capsys.readouterr().out).groups())

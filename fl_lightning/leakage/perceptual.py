@@ -55,7 +55,7 @@ def load_lpips(weights: str | None = None) -> Lpips | None:
     published = VGG16_Weights.IMAGENET1K_V1
     path = Path(weights or Path(torch.hub.get_dir()) / "checkpoints" / Path(published.url).name).expanduser()
     if weights is None and not path.exists():
-        log.warning(
+        log.info(
             "LPIPS is left out: this optional score of how alike two images look needs VGG16's weights."
             " Set lpips_weights to their file, or to `download`."
         )

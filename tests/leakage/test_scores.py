@@ -75,6 +75,7 @@ def test_lpips_matches_its_published_values(real_data):
 
 
 def test_without_weights_lpips_is_left_out_with_one_notice(caplog, tmp_path):
+    caplog.set_level("INFO", "fl_lightning")
     leakage.load_lpips.cache_clear()
     assert leakage.load_lpips(None) is None is leakage.load_lpips(None) and caplog.text.count("LPIPS is left out") == 1
     torch.save({}, tmp_path / "empty.pt")

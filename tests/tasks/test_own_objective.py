@@ -32,6 +32,7 @@ def table(tmp_path, monkeypatch):
     Path("visits.csv").write_text("\n".join(["site,age,label", *rows]))
 
 
+@pytest.mark.usefixtures("no_warnings")
 def test_it_gets_training_scores_by_site_a_page_and_predict(table, cli):
     assert cli("train", *SETTINGS, "client.lr=0.05", "output_dir=run")[0] == 0
     summary = json.loads(Path("run/summary.json").read_text())

@@ -368,6 +368,7 @@ def test_a_mistake_gets_status_2_and_leaves_nothing(arguments, cause, few_digits
     assert status == 2 and cause in output and not Path("out").exists(), output
 
 
+@pytest.mark.usefixtures("no_warnings")
 def test_opacus_spends_the_runs_epsilon_on_the_numbers_it_is_given(cli):
     options = (
         "data.samples_per_client=50",

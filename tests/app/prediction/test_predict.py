@@ -28,12 +28,14 @@ def assert_repeats(predicted, truth, found, prefix="global"):
     assert auc == pytest.approx(found[f"{prefix}/auc"], abs=1e-12)
 
 
-def test_the_hospital_guide(cli):
+def test_the_hospital_guide(cli, no_warnings):
+    no_warnings.append("The threshold is rough")  # The guide's data has nine times as many validation images.
     arrays = {}
     for split, count in (("train", 200), ("val", 60), ("test", 100)):
         labels = RNG.integers(0, 2, count)
         images = RNG.integers(0, 200, (count, 12, 12)) + 30 * labels[:, None, None] * (np.arange(12) < 5)
         arrays |= {f"{split}_images": images.astype(np.uint8), f"{split}_labels": labels}
+    arrays["train_images"][1] = arrays["train_images"][0]  # PneumoniaMNIST has such repeats
     np.savez("scans", **arrays)
     runpy.run_path(str(ROOT / "examples/site_tables.py"))["write_sites"](Path("scans.npz"), Path("hospitals"))
     config = ROOT / "examples/hospitals.yaml"

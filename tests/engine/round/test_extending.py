@@ -141,6 +141,7 @@ def test_a_callback_that_could_carry_the_mean_round_the_noise_voids_it():
 
 
 @pytest.mark.parametrize("clients", [4, 5])
+@pytest.mark.usefixtures("no_warnings")
 def test_the_median_example_gives_each_values_median(clients):
     spy = Spy()
     fit(Median(), c.DynamicQuantization(bits=16), spy, data=digits(clients, samples_per_client=8), rounds=1)
@@ -156,6 +157,7 @@ def test_a_rule_is_refused_with_masks_and_leaves_only_noise_at_the_client_standi
     assert fit(Median(), c.ClientDP(noise_multiplier=1, noise_at="client"))[1].privacy[0].epsilon > 0
 
 
+@pytest.mark.usefixtures("no_warnings")
 def test_scaffold_beats_fedavg_on_uneven_clients_and_resumes_bit_for_bit(tmp_path):
     data = digits(10, partition="dirichlet", alpha=0.1)
     options = {"data": data, "steps": 10, "batch_size": 16, "eval_every": 100, "clients_per_round": 8}
@@ -173,6 +175,7 @@ def test_the_examples_are_short(file, most):
     assert len((ROOT / "examples" / file).read_text().splitlines()) < most
 
 
+@pytest.mark.usefixtures("no_warnings")
 def test_the_new_attack_and_the_new_defence_give_a_verdict_and_an_epsilon():
     attack, defence = example("label_attack.py", "CommonestLabel"), example("local_laplace.py", "LocalLaplace")
     data, spy = digits(10, partition="dirichlet", alpha=0.1), Spy()
