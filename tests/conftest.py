@@ -43,7 +43,7 @@ def isolated(tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_warnings(monkeypatch):
-    """Fails a test that raises or logs a warning which a user would see, unless it adds the warning's start to this list."""
+    """Fails a test on any warning that a user would see, unless the test adds its first words to this list."""
     expected, logged, handle = [], [], logging.Logger.handle
 
     def noting(logger, record):
