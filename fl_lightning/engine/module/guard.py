@@ -14,6 +14,7 @@ from fl_lightning.engine.lightning_classes import has_own
 from fl_lightning.engine.module.rehearsal import EPOCH_HOOKS, runs_blind
 from fl_lightning.engine.module.snapshot import Changes, Snapshot, same_values, watched_layers
 from fl_lightning.engine.module.spectral_norm import SETTLING_ITERATIONS, power_iteration, spectral_buffers
+from fl_lightning.engine.module.stored_copies import digest_of, is_worth_storing, stored_copies
 from fl_lightning.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -30,12 +31,19 @@ class _Registered:
     values: Tensor | None
     harmless: bool = False
     """A counter, a cache or a power iteration: changing it back changes no model that anyone stores."""
+    digest: tuple | None = None
+    """Of values that lie in a file, which are then read only if the tensor's bits have changed."""
 
     def changed(self) -> bool:
         now = self.held()
         if now is None or self.values is None:
             return now is not self.values
+        if self.digest is not None and is_worth_storing(now) and digest_of(now) == self.digest:
+            return False
         return not same_values(now, self.values)
+
+    def accept(self) -> None:
+        self.values, self.digest = self.current(), None
 
     def held(self) -> Tensor | None:
         """A scripted module's table of tensors has no `get`."""
@@ -73,6 +81,7 @@ class ModuleGuard:
         self._layers = list(watched_layers(module))
         parameters = {id(entry.tensor): entry for entry in self._register("_parameters") if entry.tensor is not None}
         self._parameters, self._buffers = list(parameters.values()), self._register("_buffers")
+        self._copy_values()
         self._keys = [(_keys(layer._parameters), _keys(layer._buffers)) for _, layer in self._layers]
         self._modes = self._first_modes = [layer.training for _, layer in self._layers]
         self._first_spectral = [(entry, entry.values) for entry in self._buffers if id(entry.tensor) in self._spectral]
@@ -136,7 +145,7 @@ class ModuleGuard:
         """The trained parameters hold what a noisy step or the server gave them."""
         for entry in self._parameters:
             if self._is_trained(entry.tensor):
-                entry.values = entry.current()
+                entry.accept()
 
     def rehearse(self, hook: str) -> None:
         """Keeps what one of the module's epoch hooks sets from the counters alone. Its real call is to follow."""
@@ -182,7 +191,7 @@ class ModuleGuard:
                 entry.put(entry.values)
             power_iteration(self.module, times)
             for entry, _ in self._first_spectral:
-                entry.values = entry.current()
+                entry.accept()
 
     def start_from_weights(self) -> None:
         """Follows the loading of global weights: all else is as at first, or what those weights make it."""
@@ -213,9 +222,20 @@ class ModuleGuard:
                     counter or key in vars(layer).get("_non_persistent_buffers_set", ()) or id(tensor) in self._spectral
                 )
                 entry = _Registered(f"{name}.{key}".lstrip("."), getattr(layer, kind), key, tensor, None, harmless)
-                entry.values = entry.current()
                 entries.append(entry)
         return entries
+
+    def _copy_values(self) -> None:
+        """A copy of a frozen language model would double its memory, so large frozen weights go to a file."""
+        frozen = [entry for entry in self._parameters if not self._is_trained(entry.tensor)]
+        large = [
+            (entry, entry.tensor) for entry in frozen if entry.tensor is not None and is_worth_storing(entry.tensor)
+        ]
+        for (entry, tensor), values in zip(large, stored_copies([tensor for _, tensor in large]), strict=True):
+            entry.values, entry.digest = values, digest_of(tensor)
+        for entry in (*self._parameters, *self._buffers):
+            if entry.digest is None:
+                entry.accept()
 
     def _is_trained(self, tensor: Tensor | None) -> bool:
         if self.may_unfreeze:

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from fl_lightning import Contract, FederatedCallback, Federation, Stage
 from fl_lightning.callbacks import DPSGD, ClientDP, FedProx, MembershipInference, StaircaseResponse
+from fl_lightning.engine.module import guard
 from fl_lightning.errors import UserError
 from fl_lightning.models import Classifier
 from helpers import Plain, Spy, digits, fit
@@ -113,6 +114,37 @@ def test_a_trained_parameter_written_by_hand_is_refused_and_put_back(hook, way):
     with pytest.raises(UserError, match=r"head\.bias changed during training"):
         by_product(module, ROWS, way)
     assert module.head.bias[0] != 77
+
+
+class WithLargeFrozenWeights(Stranger):
+    def __init__(self):
+        super().__init__()
+        self.frozen = nn.Parameter(torch.randn(1024, 256).T, requires_grad=False)
+
+
+WRITES = {
+    "one value": lambda weight: weight.data[200, 1000].add_(1e-6),
+    "two rows swapped": lambda weight: weight.data[:2].copy_(weight.data[:2].flip(0)),
+    "through numpy": lambda weight: weight.data.numpy()[7].fill(0),
+    "other memory": lambda weight: setattr(weight, "data", weight.data * 2),
+    "the same memory in another shape": lambda weight: setattr(weight, "data", weight.data.T),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_large_frozen_weights_written_by_hand_are_refused_and_put_back(write):
+    hooks = {"on_train_batch_start": lambda self, *_: WRITES[write](self.frozen)}
+    module = type("Writes", (WithLargeFrozenWeights,), hooks)()
+    with pytest.raises(UserError, match="frozen changed during training"):
+        by_product(module, ROWS, "federation", steps=1)
+    assert torch.equal(module.frozen, WithLargeFrozenWeights().frozen)
+
+
+def test_the_guard_does_not_read_its_copy_of_large_frozen_weights_while_they_keep_still(monkeypatch):
+    compared, same_values = [], guard.same_values
+    monkeypatch.setattr(guard, "same_values", lambda *pair: compared.append(pair[0].numel()) or same_values(*pair))
+    by_product(WithLargeFrozenWeights(), ROWS, "federation")
+    assert max(compared) == 18
 
 
 @pytest.mark.parametrize("hook", ["on_train_epoch_end", "on_train_end"])
