@@ -44,7 +44,7 @@ class Plan:
         shares_penalty: The loss is a sum over the records plus a term that counts once a batch. Each record gets a
             share of that.
         by_layers: The fast engine's clipping in one backward pass, where it takes this step.
-        vectorizes: Whether `torch.func` takes the records that are left over. If not, a loop does.
+        vectorizes: Tells whether `torch.func` takes the records that are left over. If not, a loop does.
         loss_logs: How the step logs its loss, if that is the mean of the records' and the step does nothing else.
     """
 
@@ -52,7 +52,7 @@ class Plan:
     scale: float = 1.0
     shares_penalty: bool = False
     by_layers: Any = None
-    vectorizes: bool = False
+    vectorizes: Callable[[], bool] = lambda: False
     loss_logs: Sequence[tuple[str, dict[str, Any]]] | None = None
 
     def add_planted(self, sums: Sums, gradients: Rows, clip: float) -> None:
@@ -158,9 +158,10 @@ class SampleGradients:
 
     def _whole_rows(self, units: Sequence[int]) -> Iterator[tuple[list[int], Rows]]:
         size = max(VALUES_PER_CHUNK // sum(parameter.numel() for parameter in self.trained), 1)
-        for group in self.by_form(units) if self.plan.vectorizes else [dict.fromkeys(units)]:
+        vectorizes = len(units) > 1 and self.plan.vectorizes()
+        for group in self.by_form(units) if vectorizes else [dict.fromkeys(units)]:
             for chunk in _chunks(list(group), size):
-                if self.plan.vectorizes and len(chunk) > 1 and (rows := self.vectorized(chunk, group)) is not None:
+                if vectorizes and len(chunk) > 1 and (rows := self.vectorized(chunk, group)) is not None:
                     yield chunk, rows
                 else:
                     yield from (([unit], self._looped(self.units[unit] * self.plan.copies)) for unit in chunk)

@@ -95,13 +95,19 @@ def one_step(module, count=8):
 )
 @pytest.mark.parametrize("has_fast_engine", [True, False])
 def test_the_update_equals_a_loop_over_examples(build, vectorizes, has_fast_engine, monkeypatch):
-    plans, add = [], SampleGradients.add
-    monkeypatch.setattr(SampleGradients, "add", lambda self, *a, **k: (add(self, *a, **k), plans.append(self.plan)))
+    plans, found_to_vectorize, add = [], [], SampleGradients.add
+
+    def noted(self, *arguments, **options):
+        add(self, *arguments, **options)
+        plans.append(self.plan)
+        found_to_vectorize.append(self.plan.vectorizes())
+
+    monkeypatch.setattr(SampleGradients, "add", noted)
     if not has_fast_engine:
         monkeypatch.setitem(sys.modules, "fl_lightning.engine.accelerate.services", None)
     found, expected, _ = one_step(build())
     assert (plans[-1].by_layers is not None) is has_fast_engine
-    assert plans[-1].vectorizes is vectorizes
+    assert found_to_vectorize[-1] is vectorizes
     assert (found - expected).abs().max() < 1e-6
     assert (found - expected).norm() < 1e-4 * expected.norm()
 

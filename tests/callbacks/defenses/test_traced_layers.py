@@ -12,7 +12,7 @@ from user_networks import CLASSES, Net
 from fl_lightning.callbacks import DPSGD
 from fl_lightning.engine.accelerate import layer_clipping
 from fl_lightning.engine.accelerate.tracing import recordings as recordings_module
-from fl_lightning.engine.gradients import clipping, layer_terms, self_check
+from fl_lightning.engine.gradients import clipping, layer_terms, route_check
 from fl_lightning.engine.gradients.sample_gradients import SampleGradients
 from fl_lightning.engine.site import sequential
 from helpers import fit
@@ -275,7 +275,7 @@ class Cancels(Net):
 
 def test_a_norm_that_cancels_is_not_trusted(left_out, monkeypatch):
     # The self-check passes as it would if these weights came in a later round.
-    monkeypatch.setattr("fl_lightning.engine.gradients.self_check.SelfCheck._recording_agrees", lambda *_: True)
+    monkeypatch.setattr(route_check.RouteCheck, "_recording_agrees", lambda *_: True)
     record = records_of(Cancels)[0]
     assert clipped_sum(Cancels, [record] * 2, check_gradients=False).norm() <= 2 * CLIP * 1.001
     assert left_out == [[0, 1]]
@@ -297,7 +297,7 @@ def test_the_self_check_and_the_clipping_never_round_to_tf32(monkeypatch):
         seen.append((torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32))
         return factors(*arguments)
 
-    for user in (clipping, self_check):
+    for user in (clipping, route_check):
         monkeypatch.setattr(user, "clip_factors", noted)
     torch.set_float32_matmul_precision("high")
     try:
