@@ -4,11 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fl_lightning.engine.accelerate.kernels import products
+from fl_lightning.engine.accelerate.kernels import conv_pool, products
 from fl_lightning.engine.accelerate.kernels.loading import compiled
 from fl_lightning.engine.accelerate.tracing import rules
+from fl_lightning.engine.data.samples import scaled
 
 needs_products = pytest.mark.skipif(products.kernel() is None, reason="the kernel was not compiled, or needs AVX2")
+needs_conv_pool = pytest.mark.skipif(conv_pool.kernel() is None, reason="the kernel was not compiled")
 needs_group_norm = pytest.mark.skipif(compiled("group_norm") is None, reason="the kernel was not compiled")
 
 
@@ -78,3 +80,54 @@ def test_a_large_mean_does_not_spoil_the_variance():
     scans = torch.randn(2, 1, 8, 64, 64) + 300
     expected = F.instance_norm(scans[:, 0].double())
     assert (rules.group_norm(scans, 8)[:, 0] - expected).abs().max() < 1e-3
+
+
+def conv_pool_case(seed):
+    """Pixels, a weight, a bias and the padding. Clients may share the weight, as records do under DP-SGD."""
+    rng = random.Random(seed)
+    clients, batch, outputs = (rng.randint(1, most) for most in (3, 3, 20))
+    channels, padding = rng.choice([1, 3, rng.randint(2, 18)]), rng.choice([0, 2])
+    dtype, sides = rng.choice([torch.float32, torch.float64]), [rng.randint(8 - 2 * padding, 22) for _ in range(2)]
+    pixels = torch.randint(0, 256, (clients, batch, channels, *sides), dtype=torch.uint8)
+    weight = torch.randn(rng.choice([1, clients]), outputs, channels, 5, 5, dtype=dtype).expand(clients, -1, -1, -1, -1)
+    return pixels, weight.requires_grad_(), torch.randn(clients, outputs, dtype=dtype, requires_grad=True), padding
+
+
+@needs_conv_pool
+@pytest.mark.parametrize("seed", range(40))
+def test_a_pooled_convolution_equals_torchs_on_any_shape(seed):
+    pixels, weight, bias, padding = conv_pool_case(seed)
+    images = in_any_layout(random.Random(seed), pixels.shape).to(weight.dtype).requires_grad_()
+    expected = torch.stack(
+        [F.max_pool2d(F.conv2d(*each, padding=padding), 2).relu() for each in zip(images, weight, bias, strict=True)]
+    )
+    found, slopes = conv_pool.conv_pool(images, weight, bias, padding), torch.randn_like(expected)
+    results = [(each, *torch.autograd.grad(each, (images, weight, bias), slopes)) for each in (found, expected)]
+    for ours, torchs in zip(*results, strict=True):
+        assert (ours - torchs).abs().max() < (3e-4 if weight.dtype == torch.float32 else 1e-12)
+
+
+@needs_conv_pool
+@pytest.mark.parametrize("seed", range(20))
+def test_pixels_give_the_bits_of_their_scaled_images(seed):
+    pixels, weight, bias, padding = conv_pool_case(seed)
+    assert torch.equal(conv_pool.scaled_pixels(pixels), scaled(pixels))
+    outputs = [conv_pool.conv_pool(images, weight, bias, padding) for images in (pixels, scaled(pixels))]
+    assert torch.equal(*outputs)
+    assert torch.equal(*(torch.autograd.grad(each.square().sum(), weight)[0] for each in outputs))
+
+
+@needs_conv_pool
+@pytest.mark.parametrize("seed", range(20))
+def test_a_record_that_is_not_finite_spoils_no_other(seed):
+    pixels, weight, bias, padding = conv_pool_case(seed)
+    others = torch.arange(len(pixels)) != len(pixels) // 2
+
+    def results(poison):
+        images = scaled(pixels).to(weight.dtype)
+        images[~others] *= poison
+        found = conv_pool.conv_pool(images.requires_grad_(), weight, bias, padding)
+        return found, *torch.autograd.grad(found.square().sum(), (images, weight, bias))
+
+    for clean, beside_poison in zip(results(1.0), results(torch.nan), strict=True):
+        assert torch.equal(clean[others], beside_poison[others])

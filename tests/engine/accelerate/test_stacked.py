@@ -1,8 +1,5 @@
-import random
-
 import pytest
 import torch
-import torch.nn.functional as F
 
 from fl_lightning.callbacks import DPSGD, DynamicQuantization, FedProx, ImprintAttack
 from fl_lightning.engine.accelerate.kernels import conv_pool
@@ -68,30 +65,6 @@ def test_without_the_compiled_kernel_the_result_is_the_same(monkeypatch):
     with_kernel = weights(fit(module=classifier("lenet5"), precision="64-true")[0])
     monkeypatch.setattr(conv_pool, "kernel", lambda: None)
     assert (weights(fit(module=classifier("lenet5"), precision="64-true")[0]) - with_kernel).abs().max() < 1e-12
-
-
-@pytest.mark.skipif(conv_pool.kernel() is None, reason="the kernel was not compiled")
-@pytest.mark.parametrize("seed", range(25))
-def test_the_kernel_equals_torch_on_any_shape(seed):
-    rng = random.Random(seed)
-    clients, batch, channels, outputs = (rng.randint(1, most) for most in (3, 3, 9, 20))
-    padding, dtype = rng.choice([0, 2]), rng.choice([torch.float32, torch.float64])
-    shape = clients, batch, channels, *(rng.randint(8 - 2 * padding, 22) for _ in range(2))
-    pixels = torch.randint(0, 256, shape, dtype=torch.uint8)
-    images = (pixels / 127.5 - 1).to(dtype).requires_grad_()
-    weight = torch.randn(clients, outputs, channels, 5, 5, dtype=dtype, requires_grad=True)
-    bias = torch.randn(clients, outputs, dtype=dtype, requires_grad=True)
-    expected = torch.stack(
-        [F.max_pool2d(F.conv2d(*each, padding=padding), 2).relu() for each in zip(images, weight, bias, strict=True)]
-    )
-    found = conv_pool.conv_pool(images.permute(0, 1, 3, 4, 2), weight, bias, padding).permute(0, 1, 4, 2, 3)
-    assert torch.equal(
-        conv_pool.conv_pool(pixels.permute(0, 1, 3, 4, 2), weight, bias, padding).permute(0, 1, 4, 2, 3), found
-    )
-    seed_gradient, tolerance = torch.randn_like(expected), 3e-4 if dtype == torch.float32 else 1e-12
-    results = [(each, *torch.autograd.grad(each, (images, weight, bias), seed_gradient)) for each in (found, expected)]
-    for ours, torchs in zip(*results, strict=True):
-        assert (ours - torchs).abs().max() < tolerance
 
 
 @pytest.mark.parametrize(

@@ -6,102 +6,31 @@
  */
 #ifndef REAL
 
-#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
-#if defined(__x86_64__)
-#include <immintrin.h>
-#endif
 
-#if defined(__x86_64__) && defined(__GLIBC__)
-#define KERNEL __attribute__((target_clones("fma", "default")))
-#else
-#define KERNEL
-#endif
-#define UNROLLED _Pragma("GCC unroll 16")
+#include "kernel.h"
 
-enum { LANES = 8, TAPS = 5, DEAD = 4 };
+enum { LANES = 8, TAPS = 5, DEAD = 4, WINDOWS = 5 };
 
-/* Images are (clients, batch, height, width, channels), and `height` and `width` include the padding. */
+/* How the images are given. Planes are (channels, height, width), and pixels are planes of bytes. */
+enum { CHANNELS_LAST, PLANES, PIXELS };
+
+/* `height` and `width` include the padding. Where `shared` is set, all the clients have the first one's weights. */
 typedef struct {
-    int64_t clients, batch, height, width, channels, outputs, padding;
+    int64_t clients, batch, height, width, channels, outputs, padding, form, shared;
 } Shape;
 
-#if defined(__x86_64__)
-enum { WINDOWS = 5 };
-typedef float Half __attribute__((vector_size(LANES * sizeof(float))));
-typedef int32_t HalfMask __attribute__((vector_size(LANES * sizeof(float))));
-typedef float Pair __attribute__((vector_size(2 * LANES * sizeof(float)), aligned(sizeof(float)), may_alias));
+/* Narrowing takes vector instructions only in steps of a half. */
+typedef uint16_t Shorts __attribute__((vector_size(2 * LANES)));
+typedef uint8_t Bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
 
-/* One image's LANES outputs with AVX-512. A vector holds both rows of a pooling window, so each of the six input rows
- * meets one kernel row in its first half and the row before in its second. Sums are made in the same order as below. */
-__attribute__((target("avx512f,avx512vl,avx512bw,fma"))) static void two_rows_at_once(
-    const Shape *s, const float *image, const Pair *kernel, const Pair *bias, int64_t lanes, float *pooled,
-    uint8_t *winners) {
-    const int64_t channels = s->channels, line = s->width * channels;
-    const int64_t rows = (s->height - 4) / 2, columns = (s->width - 4) / 2;
-    for (int64_t row = 0; row < rows; row++)
-        for (int64_t start = 0; start < columns; start += WINDOWS) {
-            const int64_t column = start + WINDOWS > columns ? columns - WINDOWS : start;
-            const float *corner = image + 2 * row * line + 2 * column * channels;
-            Pair sums[2 * WINDOWS];
-            UNROLLED for (int at = 0; at < 2 * WINDOWS; at++) sums[at] = *bias;
-            for (int64_t c = 0; c < channels; c++)
-                for (int64_t down = 0; down <= TAPS; down++) {
-                    const Pair *w = kernel + (c * (TAPS + 1) + down) * TAPS;
-                    UNROLLED for (int x = 0; x < 2 * WINDOWS + TAPS - 1; x++) {
-                        const float value = corner[down * line + x * channels + c];
-                        UNROLLED for (int at = 0; at < 2 * WINDOWS; at++)
-                            if (x >= at && x - at < TAPS) sums[at] += value * w[x - at];
-                    }
-                }
-            UNROLLED for (int window = 0; window < WINDOWS; window++) {
-                HalfMask best = {0}, winner = (HalfMask){0} + DEAD;
-                UNROLLED for (int position = 0; position < 4; position++) {
-                    const union { Pair both; Half row[2]; } parts = {sums[2 * window + position % 2]};
-                    const Half sum = parts.row[position / 2];
-                    const HalfMask wins = (sum > (Half)best) | (sum != sum);
-                    best = (wins & (HalfMask)sum) | (~wins & best);
-                    winner = (wins & position) | (~wins & winner);
-                }
-                const int64_t at = (row * columns + column + window) * s->outputs;
-                _mm256_mask_storeu_ps(pooled + at, (1 << lanes) - 1, (__m256)best);
-                _mm256_mask_cvtepi32_storeu_epi8(winners + at, (1 << lanes) - 1, (__m256i)winner);
-            }
-        }
+/* Zeros that start at a cache line, with room for a vector that reaches past their end. */
+static void *scratch(size_t bytes) {
+    bytes = bytes / 64 * 64 + 128;
+    void *memory = aligned_alloc(64, bytes);
+    return memory ? memset(memory, 0, bytes) : NULL;
 }
-
-/* As forward_float32, and to the same bits. Returns 1 where the CPU, the shape or the memory does not allow it. */
-static int wide_forward(const Shape *s, const float *images, const float *weights, const float *biases, float *pooled,
-                        uint8_t *winners) {
-    const int64_t outputs = s->outputs, taps = s->channels * TAPS * TAPS, size = s->channels * (TAPS + 1) * TAPS;
-    const int64_t windows = (s->height - 4) / 2 * ((s->width - 4) / 2);
-    if (!__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512bw") || s->width - 4 < 2 * WINDOWS) return 1;
-    Pair *kernel = aligned_alloc(sizeof(Pair), (size + 1) * sizeof(Pair));
-    if (!kernel) return 1;
-    Pair *bias = kernel + size;
-    for (int64_t client = 0; client < s->clients; client++)
-        for (int64_t first = 0; first < outputs; first += LANES) {
-            const int64_t lanes = outputs - first < LANES ? outputs - first : LANES;
-            memset(kernel, 0, (size + 1) * sizeof(Pair));
-            for (int64_t lane = 0; lane < lanes; lane++) {
-                const int64_t output = client * outputs + first + lane;
-                (*bias)[lane] = (*bias)[LANES + lane] = biases[output];
-                for (uint32_t tap = 0; tap < taps; tap++) {
-                    float *at = (float *)(kernel + tap + tap / (TAPS * TAPS) * TAPS) + lane;
-                    at[0] = at[TAPS * 2 * LANES + LANES] = weights[output * taps + tap];
-                }
-            }
-            for (int64_t image = client * s->batch; image < (client + 1) * s->batch; image++) {
-                const int64_t at = image * windows * outputs + first;
-                const float *values = images + image * s->height * s->width * s->channels;
-                two_rows_at_once(s, values, kernel, bias, lanes, pooled + at, winners + at);
-            }
-        }
-    free(kernel);
-    return 0;
-}
-#endif
 
 #define REAL float
 #define MASK int32_t
@@ -118,144 +47,285 @@ static int wide_forward(const Shape *s, const float *images, const float *weight
 #else
 
 typedef REAL NAME(Lanes) __attribute__((vector_size(LANES * sizeof(REAL)), aligned(sizeof(REAL)), may_alias));
+typedef REAL NAME(Pair) __attribute__((vector_size(2 * LANES * sizeof(REAL)), aligned(sizeof(REAL)), may_alias));
 typedef MASK NAME(Mask) __attribute__((vector_size(LANES * sizeof(REAL))));
 #define Lanes NAME(Lanes)
+#define Pair NAME(Pair)
 #define Mask NAME(Mask)
 
-/* Bytes (images, channels, height, width), without padding, as values in [-1, 1] in the layout above. */
-KERNEL void NAME(scale)(const Shape *s, const uint8_t *pixels, REAL *images) {
-    REAL table[256];
-    for (int value = 0; value < 256; value++) table[value] = (float)value / 127.5f - 1.0f;
-    const int64_t channels = s->channels, height = s->height - 2 * s->padding, width = s->width - 2 * s->padding;
-    for (int64_t image = 0; image < s->clients * s->batch; image++)
-        for (int64_t c = 0; c < channels; c++)
-            for (int64_t y = 0; y < height; y++) {
-                REAL *row = images + ((image * s->height + y + s->padding) * s->width + s->padding) * channels + c;
-                UNROLLED for (int64_t x = 0; x < width; x++) row[x * channels] = table[pixels[x]];
-                pixels += width;
+INLINE REAL NAME(value)(const void *images, int64_t at, const int form) {
+    return form == PIXELS ? ((const uint8_t *)images)[at] / 127.5f - 1.0f : ((const REAL *)images)[at];
+}
+
+INLINE void NAME(as_planes)(const Shape s, const void *restrict images, int64_t number, REAL *restrict padded,
+                            const int form) {
+    const int64_t width = s.width - 2 * s.padding, height = s.height - 2 * s.padding, area = height * width;
+    /* Without padding, a plane is one long row. */
+    const int64_t rows = s.padding ? height : 1, length = s.padding ? width : area, first = number * s.channels * area;
+    for (int64_t c = 0; c < s.channels; c++)
+        for (int64_t y = 0; y < rows; y++)
+            for (int64_t x = 0; x < length; x++) {
+                const int64_t at = form == CHANNELS_LAST ? (y * width + x) * s.channels + c : c * area + y * width + x;
+                padded[(c * s.height + y + s.padding) * s.width + s.padding + x] = NAME(value)(images, first + at, form);
             }
 }
 
-/* Writes each pooled output, and which of its window's four positions won, or DEAD. Returns 1 without memory. */
-KERNEL int NAME(forward)(const Shape *s, const REAL *images, const REAL *weights, const REAL *biases, REAL *pooled,
-                         uint8_t *winners) {
-#if defined(__x86_64__)
-    if (sizeof(REAL) == sizeof(float) && !wide_forward(s, (void *)images, (void *)weights, (void *)biases, (void *)pooled, winners))
-        return 0;
-#endif
-    const int64_t channels = s->channels, outputs = s->outputs, line = s->width * channels;
-    const int64_t rows = (s->height - 4) / 2, columns = (s->width - 4) / 2, taps = channels * TAPS * TAPS;
-    Lanes *kernel = malloc(taps * sizeof(Lanes));
-    if (!kernel) return 1;
-    for (int64_t client = 0; client < s->clients; client++)
-        for (int64_t first = 0; first < outputs; first += LANES) {
-            const int64_t lanes = outputs - first < LANES ? outputs - first : LANES;
-            Lanes bias = {0};
-            memset(kernel, 0, taps * sizeof(Lanes));
-            for (int64_t lane = 0; lane < lanes; lane++) {
-                const int64_t output = client * outputs + first + lane;
-                bias[lane] = biases[output];
-                for (int64_t tap = 0; tap < taps; tap++) kernel[tap][lane] = weights[output * taps + tap];
-            }
-            for (int64_t image = client * s->batch; image < (client + 1) * s->batch; image++)
-                for (int64_t row = 0; row < rows; row++)
-                    for (int64_t pair = 0; pair < columns; pair += 2) {
-                        /* Two windows at a time fill the registers. An odd last one is done with its neighbour. */
-                        const int64_t column = pair + 2 > columns ? columns - 2 : pair;
-                        const REAL *corner = images + (image * s->height + 2 * row) * line + 2 * column * channels;
-                        Lanes sums[2][4] = {{bias, bias, bias, bias}, {bias, bias, bias, bias}};
-                        for (int64_t c = 0; c < channels; c++)
-                            for (int64_t down = 0; down < TAPS; down++) {
-                                const Lanes *w = kernel + (c * TAPS + down) * TAPS;
-                                UNROLLED for (int y = 0; y < 2; y++) UNROLLED for (int x = 0; x < 8; x++) {
-                                    const REAL value = corner[(down + y) * line + x * channels + c];
-                                    UNROLLED for (int at = 0; at < 4; at++)
-                                        if (x >= at && x - at < TAPS) sums[y][at] += value * w[x - at];
-                                }
-                            }
-                        UNROLLED for (int window = 0; window < 2; window++) {
-                            /* Starting from zero is the ReLU, and a strict comparison keeps the first of a tie.
-                             * A NaN wins, as in torch, so that a client that diverges is noticed. */
-                            Mask best = {0}, winner = (Mask){0} + DEAD;
-                            UNROLLED for (int position = 0; position < 4; position++) {
-                                const Lanes sum = sums[position / 2][2 * window + position % 2];
-                                const Mask wins = (sum > (Lanes)best) | (sum != sum);
-                                best = (wins & (Mask)sum) | (~wins & best);
-                                winner = (wins & position) | (~wins & winner);
-                            }
-                            const int64_t at = ((image * rows + row) * columns + column + window) * outputs + first;
-                            UNROLLED for (int lane = 0; lane < LANES; lane++) if (lane < lanes) {
-                                pooled[at + lane] = ((Lanes)best)[lane];
-                                winners[at + lane] = (uint8_t)winner[lane];
-                            }
-                        }
-                    }
-        }
-    free(kernel);
+INLINE void NAME(as_channels_last)(const Shape s, const void *restrict images, int64_t number, REAL *restrict padded,
+                                   const int form, const int64_t channels) {
+    const int64_t width = s.width - 2 * s.padding, height = s.height - 2 * s.padding, area = height * width;
+    const int64_t rows = s.padding ? height : 1, length = s.padding ? width : area, first = number * channels * area;
+    for (int64_t y = 0; y < rows; y++) {
+        REAL *row = padded + ((y + s.padding) * s.width + s.padding) * channels;
+        if (form == CHANNELS_LAST)
+            memcpy(row, (const REAL *)images + first + y * width * channels, length * channels * sizeof(REAL));
+        else
+            for (int64_t x = 0; x < length; x++)
+                for (int64_t c = 0; c < channels; c++)
+                    row[x * channels + c] = NAME(value)(images, first + c * area + y * width + x, form);
+    }
+}
+
+/* These two write one image inside the margins of `padded`, with pixels scaled to [-1, 1]. The compiler uses vectors only
+ * for a form that it knows, and interleaves only a number of channels that it knows. */
+KERNEL static void NAME(fetch_planes)(const Shape *s, const void *images, int64_t number, REAL *padded) {
+    if (s->form == PIXELS) NAME(as_planes)(*s, images, number, padded, PIXELS);
+    else if (s->form == PLANES) NAME(as_planes)(*s, images, number, padded, PLANES);
+    else NAME(as_planes)(*s, images, number, padded, CHANNELS_LAST);
+}
+
+KERNEL static void NAME(fetch_channels_last)(const Shape *s, const void *images, int64_t number, REAL *padded) {
+    if (s->form == CHANNELS_LAST) NAME(as_channels_last)(*s, images, number, padded, CHANNELS_LAST, s->channels);
+    else if (s->form == PLANES && s->channels == 3) NAME(as_channels_last)(*s, images, number, padded, PLANES, 3);
+    else if (s->form == PLANES) NAME(as_channels_last)(*s, images, number, padded, PLANES, s->channels);
+    else if (s->channels == 1) NAME(as_channels_last)(*s, images, number, padded, PIXELS, 1);
+    else if (s->channels == 3) NAME(as_channels_last)(*s, images, number, padded, PIXELS, 3);
+    else NAME(as_channels_last)(*s, images, number, padded, PIXELS, s->channels);
+}
+
+/* All the images scaled and channels-last, for other layers than this one. */
+int NAME(scale)(const Shape *s, const uint8_t *pixels, REAL *images) {
+    for (int64_t number = 0; number < s->clients * s->batch; number++)
+        NAME(fetch_channels_last)(s, pixels, number, images + number * s->height * s->width * s->channels);
     return 0;
 }
 
-/* Adds to `of_images`, if given, and writes the other two gradients. Image arrays need LANES values of slack. */
-KERNEL int NAME(backward)(const Shape *s, const REAL *images, const REAL *weights, const uint8_t *winners,
-                          const REAL *of_pooled, REAL *of_images, REAL *of_weights, REAL *of_biases) {
-    const int64_t channels = s->channels, outputs = s->outputs, line = s->width * channels;
-    const int64_t rows = (s->height - 4) / 2, columns = (s->width - 4) / 2, windows = rows * columns;
-    /* A kernel row's TAPS x channels values lie side by side in an image, and are covered by `runs` vectors. */
-    const int64_t runs = (TAPS * channels + LANES - 1) / LANES, each = TAPS * runs, taps = channels * TAPS * TAPS;
-    const int64_t offsets[] = {0, channels, line, line + channels, 0};
-    Lanes *kernel = calloc(outputs * each, sizeof(Lanes)), *sums = malloc(outputs * each * sizeof(Lanes));
-    struct { int64_t at; REAL gradient; } *live = malloc(windows * sizeof(*live));
-    int32_t *places = malloc(taps * sizeof(*places));
-    const int failed = !kernel || !sums || !live || !places;
-    for (int64_t tap = 0; tap < taps && !failed; tap++)
-        places[tap] = tap / TAPS % TAPS * runs * LANES + tap % TAPS * channels + tap / (TAPS * TAPS);
-#define PACKED(array, output, tap) ((REAL *)(array + output * each))[places[tap]]
+/* Writes a window's outputs, and which of its four positions won, or DEAD.
+ * Whole vectors are written, so spare lanes spill into the next window's first outputs, which must be written later. */
+INLINE void NAME(pool)(const Lanes *sums, REAL *pooled, uint8_t *winners) {
+    /* Starting from zero is the ReLU, and a strict comparison keeps the first of a tie.
+     * A NaN wins, as in torch, so that a client that diverges is noticed. */
+    Mask best = {0}, winner = (Mask){0} + DEAD;
+    UNROLLED for (int position = 0; position < 4; position++) {
+        const Lanes sum = sums[position];
+        const Mask wins = (sum > (Lanes)best) | (sum != sum);
+        best = (wins & (Mask)sum) | (~wins & best);
+        winner = (wins & position) | (~wins & winner);
+    }
+    *(Lanes *)pooled = (Lanes)best;
+    *(Bytes *)winners = __builtin_convertvector(__builtin_convertvector(winner, Shorts), Bytes);
+}
+
+/* LANES outputs of one image, which is in planes. Two windows' sums and a row of the kernel fill AVX2's registers. */
+KERNEL static void NAME(two_windows_at_once)(const Shape *s, const REAL *image, const Pair *kernel, REAL *pooled,
+                                             uint8_t *winners) {
+    const int64_t channels = s->channels, outputs = s->outputs, line = s->width, area = s->height * line;
+    const uint32_t columns = (s->width - 4) / 2, windows = (s->height - 4) / 2 * columns;
+    const Lanes bias = *(const Lanes *)(kernel + channels * (TAPS + 1) * TAPS);
+    for (uint32_t start = 0; start < windows; start += 2) {
+        /* An odd last one is done with its neighbour. */
+        const uint32_t first = start + 2 > windows ? windows - 2 : start;
+        const REAL *corners[2];
+        UNROLLED for (int own = 0; own < 2; own++)
+            corners[own] = image + (first + own) / columns * 2 * line + (first + own) % columns * 2;
+        Lanes sums[2][4] = {{bias, bias, bias, bias}, {bias, bias, bias, bias}};
+        for (int64_t c = 0; c < channels; c++)
+            ROLLED for (int64_t down = 0; down < TAPS; down++) {
+                const Pair *w = kernel + (c * (TAPS + 1) + down) * TAPS;
+                UNROLLED for (int x = 0; x <= TAPS; x++) UNROLLED for (int own = 0; own < 2; own++)
+                    UNROLLED for (int y = 0; y < 2; y++) {
+                        const REAL value = (corners[own] + c * area + (down + y) * line)[x];
+                        if (x < TAPS) sums[own][2 * y] += value * *(const Lanes *)(w + x);
+                        if (x > 0) sums[own][2 * y + 1] += value * *(const Lanes *)(w + x - 1);
+                    }
+            }
+        UNROLLED for (int own = 0; own < 2; own++)
+            NAME(pool)(sums[own], pooled + (first + own) * outputs, winners + (first + own) * outputs);
+    }
+}
+
+/* The same, and to the same bits, with AVX-512. A vector holds both rows of a window, so each of the six input rows
+ * meets one kernel row in its first half and the row before in its second. */
+WITH_AVX512 static void NAME(two_rows_at_once)(const Shape *s, const REAL *image, const Pair *kernel, REAL *pooled,
+                                               uint8_t *winners) {
+    const int64_t channels = s->channels, outputs = s->outputs, line = s->width, area = s->height * line;
+    const int64_t rows = (s->height - 4) / 2, columns = (s->width - 4) / 2;
+    for (int64_t row = 0; row < rows; row++)
+        for (int64_t start = 0; start < columns; start += WINDOWS) {
+            const int64_t column = start + WINDOWS > columns ? columns - WINDOWS : start;
+            const REAL *corner = image + 2 * row * line + 2 * column;
+            Pair sums[2 * WINDOWS];
+            UNROLLED for (int at = 0; at < 2 * WINDOWS; at++) sums[at] = kernel[channels * (TAPS + 1) * TAPS];
+            for (int64_t c = 0; c < channels; c++)
+                ROLLED for (int64_t down = 0; down <= TAPS; down++) {
+                    const Pair *w = kernel + (c * (TAPS + 1) + down) * TAPS;
+                    UNROLLED for (int x = 0; x < 2 * WINDOWS + TAPS - 1; x++) {
+                        const REAL value = (corner + c * area + down * line)[x];
+                        UNROLLED for (int at = 0; at < 2 * WINDOWS; at++)
+                            if (x >= at && x - at < TAPS) sums[at] += value * w[x - at];
+                    }
+                }
+            UNROLLED for (int window = 0; window < WINDOWS; window++) {
+                const union { Pair both; Lanes row[2]; } left = {sums[2 * window]}, right = {sums[2 * window + 1]};
+                const int64_t at = (row * columns + column + window) * outputs;
+                NAME(pool)((Lanes[]){left.row[0], right.row[0], left.row[1], right.row[1]}, pooled + at, winners + at);
+            }
+        }
+}
+
+/* `pooled` and `winners` need LANES values of slack. Returns 1 without memory. */
+int NAME(forward)(const Shape *s, const void *images, const REAL *weights, const REAL *biases, REAL *pooled,
+                  uint8_t *winners) {
+    const int64_t outputs = s->outputs, blocks = (outputs + LANES - 1) / LANES, size = s->channels * (TAPS + 1) * TAPS + 1;
+    const int64_t windows = (s->height - 4) / 2 * ((s->width - 4) / 2);
+    const int is_wide = sizeof(REAL) == sizeof(float) && s->width - 4 >= 2 * WINDOWS && HAS_AVX512;
+    /* For each block of LANES outputs, its weights as `two_rows_at_once` needs them, and then its biases. */
+    Pair *kernels = scratch(blocks * size * sizeof(Pair));
+    REAL *padded = scratch(s->height * s->width * s->channels * sizeof(REAL));
+    const int failed = !kernels || !padded;
     for (int64_t client = 0; client < s->clients && !failed; client++) {
-        memset(sums, 0, outputs * each * sizeof(Lanes));
+        for (int64_t output = 0; output < outputs; output++) {
+            Pair *kernel = kernels + output / LANES * size;
+            const int lane = output % LANES;
+            kernel[size - 1][lane] = kernel[size - 1][LANES + lane] = *biases++;
+            for (int64_t c = 0; c < s->channels && !(client && s->shared); c++, kernel += (TAPS + 1) * TAPS)
+                for (int tap = 0; tap < TAPS * TAPS; tap++) kernel[tap][lane] = kernel[tap + TAPS][LANES + lane] = *weights++;
+        }
+        for (int64_t number = client * s->batch; number < (client + 1) * s->batch; number++) {
+            NAME(fetch_planes)(s, images, number, padded);
+            /* Only the last block has spare lanes, so it goes first. */
+            for (int64_t block = blocks - 1; block >= 0; block--) {
+                const int64_t at = number * windows * outputs + block * LANES;
+                if (is_wide) NAME(two_rows_at_once)(s, padded, kernels + block * size, pooled + at, winners + at);
+                else NAME(two_windows_at_once)(s, padded, kernels + block * size, pooled + at, winners + at);
+            }
+        }
+    }
+    free(kernels);
+    free(padded);
+    return failed;
+}
+
+/* An output that passed its gradient back: the image's position at which its kernel starts, and that gradient. */
+typedef struct {
+    int32_t position;
+    REAL gradient;
+} NAME(Live);
+#define Live NAME(Live)
+
+/* One output channel's. They are listed without a branch, which would be mispredicted half the time. */
+INLINE int64_t NAME(list_live)(const Shape *s, const uint8_t *winners, const REAL *of_pooled, Live *live) {
+    const int32_t offsets[] = {0, 1, s->width, s->width + 1, 0};
+    Live *next = live;
+    for (int32_t y = 0; y + 5 < s->height; y += 2)
+        for (int32_t x = 0; x + 5 < s->width; x += 2, winners += s->outputs, of_pooled += s->outputs) {
+            const uint8_t winner = *winners;
+            *next = (Live){y * s->width + x + offsets[winner], *of_pooled};
+            next += winner != DEAD;
+        }
+    return next - live;
+}
+
+/* A kernel row's TAPS x channels values lie side by side in an image. This adds to so many vectors of each row,
+ * and returns the sum of the gradients, which is the bias's. */
+INLINE REAL NAME(add_to_weights)(const Shape *s, const REAL *image, const Live *live, int64_t count, Lanes *sums,
+                                 int64_t runs, const int vectors) {
+    Lanes sum[TAPS][2] = {{{0}}};
+    REAL total = 0;
+    for (int64_t i = 0; i < count; i++) {
+        const REAL *corner = image + live[i].position * s->channels;
+        UNROLLED for (int down = 0; down < TAPS; down++, corner += s->width * s->channels)
+            UNROLLED for (int v = 0; v < vectors; v++) sum[down][v] += live[i].gradient * ((const Lanes *)corner)[v];
+        total += live[i].gradient;
+    }
+    UNROLLED for (int down = 0; down < TAPS; down++) UNROLLED for (int v = 0; v < vectors; v++)
+        sums[down * runs + v] += sum[down][v];
+    return total;
+}
+
+/* Adds to a vector of channels at each position. Vectors that overlapped in part would stall the processor. */
+INLINE void NAME(add_to_image)(const Shape *s, const Lanes *kernel, const Live *live, int64_t count, Lanes *of_image) {
+    for (int64_t i = 0; i < count; i++) {
+        const REAL gradient = live[i].gradient;
+        Lanes *row = of_image + live[i].position;
+        UNROLLED for (int down = 0; down < TAPS; down++, row += s->width)
+            UNROLLED for (int x = 0; x < TAPS; x++) row[x] += gradient * kernel[down * TAPS + x];
+    }
+}
+
+/* Moves what `add_to_image` has summed to its place, without the margins, and leaves zeros. It spills as `pool` does. */
+INLINE void NAME(hand_over)(const Shape *s, Lanes *sums, int64_t blocks, REAL *of_image) {
+    for (int64_t y = s->padding; y < s->height - s->padding; y++)
+        for (int64_t x = s->padding; x < s->width - s->padding; x++, of_image += s->channels)
+            for (int64_t block = 0; block < blocks; block++)
+                ((Lanes *)of_image)[block] = sums[(block * s->height + y) * s->width + x];
+    memset(sums, 0, blocks * s->height * s->width * sizeof(Lanes));
+}
+
+/* `of_images` may be null. It is channels-last, and needs LANES values of slack. Returns 1 without memory. */
+KERNEL int NAME(backward)(const Shape *given, const void *images, const REAL *weights, const uint8_t *winners,
+                          const REAL *of_pooled, REAL *of_images, REAL *of_weights, REAL *of_biases) {
+    const Shape own = *given, *s = &own;
+    const int64_t channels = s->channels, outputs = s->outputs, area = s->height * s->width;
+    const int64_t windows = (s->height - 4) / 2 * ((s->width - 4) / 2), taps = channels * TAPS * TAPS;
+    const int64_t runs = (TAPS * channels + LANES - 1) / LANES, blocks = of_images ? (channels + LANES - 1) / LANES : 0;
+    const int64_t values = (s->height - 2 * s->padding) * (s->width - 2 * s->padding) * channels;
+    Lanes *kernels = scratch(outputs * blocks * TAPS * TAPS * sizeof(Lanes));
+    Lanes *sums = scratch(outputs * TAPS * runs * sizeof(Lanes)), *of_image = scratch(blocks * area * sizeof(Lanes));
+    REAL *padded = scratch(area * channels * sizeof(REAL));
+    Live *live = scratch(windows * sizeof(Live));
+    const int failed = !kernels || !sums || !of_image || !padded || !live;
+    for (int64_t client = 0; client < s->clients && !failed; client++) {
+        memset(sums, 0, outputs * TAPS * runs * sizeof(Lanes));
         memset(of_biases + client * outputs, 0, outputs * sizeof(REAL));
-        /* Under DP-SGD each record is a client, and all have the same weights. */
-        const REAL *own = weights + client * outputs * taps;
-        if (of_images && (!client || memcmp(own, own - outputs * taps, outputs * taps * sizeof(REAL))))
-            for (int64_t output = 0; output < outputs; output++)
-                for (int64_t tap = 0; tap < taps; tap++) PACKED(kernel, output, tap) = own[output * taps + tap];
-        for (int64_t image = client * s->batch; image < (client + 1) * s->batch; image++)
+        for (int64_t output = 0; output < outputs && of_images && !(client && s->shared); output++)
+            for (int64_t c = 0; c < channels; c++)
+                for (int tap = 0; tap < TAPS * TAPS; tap++)
+                    kernels[(output * blocks + c / LANES) * TAPS * TAPS + tap][c % LANES] =
+                        weights[(client * outputs + output) * taps + c * TAPS * TAPS + tap];
+        for (int64_t number = client * s->batch; number < (client + 1) * s->batch; number++) {
+            NAME(fetch_channels_last)(s, images, number, padded);
             for (int64_t output = 0; output < outputs; output++) {
-                /* The last image's final vector has added zeros here, or NaN if its gradient was not finite. */
-                if (of_images && !output) memset(of_images + image * s->height * line, 0, sizeof(Lanes));
-                /* Listed without a branch, which would be mispredicted half the time. */
-                int64_t count = 0, index = image * windows * outputs + output;
-                for (int64_t row = 0; row < rows; row++)
-                    for (int64_t column = 0; column < columns; column++, index += outputs) {
-                        live[count].at = (image * s->height + 2 * row) * line + 2 * column * channels + offsets[winners[index]];
-                        live[count].gradient = of_pooled[index];
-                        count += winners[index] != DEAD;
-                    }
+                const int64_t first = number * windows * outputs + output;
+                const int64_t count = NAME(list_live)(s, winners + first, of_pooled + first, live);
                 REAL of_bias = 0;
-                for (int64_t i = 0; i < count; i++) of_bias += live[i].gradient;
+                for (int64_t run = 0; run < runs; run += 2) {
+                    Lanes *sum = sums + output * TAPS * runs + run;
+                    of_bias = run + 1 < runs ? NAME(add_to_weights)(s, padded + run * LANES, live, count, sum, runs, 2)
+                                             : NAME(add_to_weights)(s, padded + run * LANES, live, count, sum, runs, 1);
+                }
                 of_biases[client * outputs + output] += of_bias;
-                for (int64_t run = 0; run < runs; run++) {
-                    Lanes sum[TAPS] = {{0}}, w[TAPS];
-                    for (int64_t i = 0; i < count; i++) UNROLLED for (int down = 0; down < TAPS; down++)
-                        sum[down] += live[i].gradient * *(const Lanes *)(images + live[i].at + down * line + run * LANES);
-                    UNROLLED for (int down = 0; down < TAPS; down++) {
-                        sums[output * each + down * runs + run] += sum[down];
-                        w[down] = kernel[output * each + down * runs + run];
-                    }
-                    for (int64_t i = 0; i < count && of_images; i++) UNROLLED for (int down = 0; down < TAPS; down++)
-                        *(Lanes *)(of_images + live[i].at + down * line + run * LANES) += live[i].gradient * w[down];
+                for (int64_t block = 0; block < blocks; block++) {
+                    const Lanes *kernel = kernels + (output * blocks + block) * TAPS * TAPS;
+                    NAME(add_to_image)(s, kernel, live, count, of_image + block * area);
                 }
             }
+            if (of_images) NAME(hand_over)(s, of_image, blocks, of_images + number * values);
+        }
         for (int64_t output = 0; output < outputs; output++)
-            for (int64_t tap = 0; tap < taps; tap++)
-                of_weights[(client * outputs + output) * taps + tap] = PACKED(sums, output, tap);
+            for (int64_t c = 0; c < channels; c++)
+                UNROLLED for (int down = 0; down < TAPS; down++) UNROLLED for (int x = 0; x < TAPS; x++)
+                    *of_weights++ = ((REAL *)(sums + (output * TAPS + down) * runs))[x * channels + c];
     }
-    free(kernel);
+    free(kernels);
     free(sums);
+    free(of_image);
+    free(padded);
     free(live);
-    free(places);
     return failed;
 }
 
 #undef Lanes
+#undef Pair
 #undef Mask
+#undef Live
 #endif

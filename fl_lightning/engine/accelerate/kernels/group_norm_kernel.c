@@ -5,15 +5,9 @@
  * group_norm.py checks the shapes and owns the memory.
  */
 #include <math.h>
-#include <stdint.h>
 #include <string.h>
 
-#if defined(__x86_64__) && defined(__GLIBC__)
-#define KERNEL __attribute__((target_clones("fma", "default")))
-#else
-#define KERNEL
-#endif
-#define INLINE static inline __attribute__((always_inline))
+#include "kernel.h"
 
 /* Floats are summed over so many rows, and those sums in double. */
 enum { BLOCK = 64 };

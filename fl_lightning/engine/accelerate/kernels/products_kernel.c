@@ -6,14 +6,13 @@
  */
 #ifndef LANES
 
-#include <stdint.h>
+#include "kernel.h"
 
 #if defined(__x86_64__)
-#define KERNEL __attribute__((target(TARGET)))
+#define FOR_TARGET __attribute__((target(TARGET)))
 #else
-#define KERNEL
+#define FOR_TARGET
 #endif
-#define UNROLLED _Pragma("GCC unroll 8")
 
 enum { MOST_ROWS = 8, WHOLE_INNER = 600, INNER_BLOCK = 128 };
 
@@ -49,7 +48,7 @@ typedef float NAME(Lanes) __attribute__((vector_size(LANES * sizeof(float)), ali
 #define Lanes NAME(Lanes)
 
 /* Some rows, in tiles of one or two vectors of columns, which stay in registers. Rows past the end repeat the last. */
-KERNEL static inline __attribute__((always_inline)) void NAME(strip)(
+FOR_TARGET INLINE void NAME(strip)(
     const Product *p, int64_t copy, int64_t row, int64_t first, int64_t last, int64_t column, int64_t end,
     const int rows, const int vectors) {
     const float *left[MOST_ROWS];
@@ -83,7 +82,7 @@ KERNEL static inline __attribute__((always_inline)) void NAME(strip)(
     }
 }
 
-KERNEL void NAME(multiply)(const Product *given) {
+FOR_TARGET void NAME(multiply)(const Product *given) {
     const Product own = *given, *p = &own;
     const int64_t block = p->inner > WHOLE_INNER ? INNER_BLOCK : p->inner;
     const int64_t paired = p->columns - p->columns % (2 * LANES);

@@ -18,7 +18,7 @@ def fused_conv_pool(images: Tensor, weight: Tensor, bias: Tensor, padding: int) 
     """For copies of images (K, B, C, H, W), which may be unscaled pixels."""
     copies = max(len(images), len(weight), len(bias))
     images, weight, bias = (x if len(x) == copies else x.expand(copies, *x.shape[1:]) for x in (images, weight, bias))
-    return conv_pool.conv_pool(images.permute(0, 1, 3, 4, 2), weight, bias, padding).permute(0, 1, 4, 2, 3)
+    return conv_pool.conv_pool(images, weight, bias, padding)
 
 
 def fused(tape: Tape, device: torch.device) -> Tape:

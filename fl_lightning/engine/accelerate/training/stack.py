@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from fl_lightning.engine.accelerate.kernels import products
+from fl_lightning.engine.accelerate.kernels import conv_pool, products
 from fl_lightning.engine.accelerate.tracing.replay import Replay
 from fl_lightning.engine.accelerate.tracing.step import TracedStep
 from fl_lightning.engine.accelerate.tracing.tape import Symbol
@@ -95,7 +95,7 @@ class Stack:
         step, state = works[0].steps[number], self._rows_of_state(rows)
         batch = side_by_side([work.batches[number] for work in works])
         if isinstance(works[0].turn.data, ArraySamples) and not step.replay.takes_pixels(step.replay.tape.batch[0]):
-            batch[0] = scaled(_channels_last(batch[0].to(self.device)))
+            batch[0] = _scaled_channels_last(batch[0].to(self.device))
         batch = [
             _placed(tensor, symbol, self.device) for tensor, symbol in zip(batch, step.replay.tape.batch, strict=True)
         ]
@@ -157,11 +157,13 @@ def _laid_out(view: Tensor, symbol: Symbol, replay: Replay) -> Tensor:
     return torch.empty_permuted(view.shape, order, dtype=view.dtype, device=view.device).copy_(view)
 
 
-def _channels_last(images: Tensor) -> Tensor:
-    """Pixels are reordered before they are scaled, while they take a quarter of the memory."""
-    if images.dtype != torch.uint8 or images.ndim != 5:
-        return images
-    return torch.stack(images.unbind(2), dim=-1).permute(0, 1, 4, 2, 3)
+def _scaled_channels_last(inputs: Tensor) -> Tensor:
+    if inputs.dtype != torch.uint8 or inputs.ndim != 5:
+        return scaled(inputs)
+    if inputs.is_cpu and conv_pool.kernel() is not None:
+        return conv_pool.scaled_pixels(inputs)
+    # Pixels are reordered before they are scaled, while they take a quarter of the memory.
+    return scaled(torch.stack(inputs.unbind(2), dim=-1).movedim(-1, 2))
 
 
 def _placed(tensor: Tensor, symbol: Symbol, device: torch.device) -> Tensor:
