@@ -48,7 +48,8 @@ def write_sites(archive: Path, root: Path, seed: int = 0) -> None:
     tables: dict[str, list[list[str]]] = {site: [] for site in SITES}
     for site in SITES:
         (root / site / "images").mkdir(parents=True)
-    number, seen = 0, set()
+    seen: set[bytes] = set()
+    number = 0
     for split in ("train", "val", "test"):
         images, labels = arrays[f"{split}_images"], arrays[f"{split}_labels"].ravel()
         for group in patients(labels, rng):
