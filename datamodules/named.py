@@ -7,6 +7,7 @@ import struct
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from importlib.metadata import distribution
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +43,7 @@ MEDMNIST = tuple(
     )
 )
 NAMED = ("digits", *TORCHVISION, "medical_mnist", *MEDMNIST)
+DIGITS = "sklearn/datasets/data/digits.csv.gz"
 MEDICAL_MNIST_HOME = "https://github.com/apolanco3225/Medical-MNIST-Classification"
 MEDMNIST_SIZES = (28, 64, 128, 224)
 DOWNLOAD_TIMEOUT = 30
@@ -78,11 +80,10 @@ class NamedDataModule(FederatedDataModule):
 
 
 def _digits() -> Corpus:
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    pixels = torch.from_numpy(np.rint(digits.images * (255 / 16)).astype(np.uint8))[:, None]
-    labels = torch.from_numpy(digits.target).long()
+    """From scikit-learn's own file. Its loader would add half a second of imports to the start."""
+    rows = np.loadtxt(str(distribution("scikit-learn").locate_file(DIGITS)), delimiter=",")
+    pixels = torch.from_numpy(np.rint(rows[:, :-1] * (255 / 16)).astype(np.uint8)).view(-1, 1, 8, 8)
+    labels = torch.from_numpy(rows[:, -1]).long()
     train, test = Split(pixels, labels).held_out(0.25, "test", labels)
     return Corpus(train=train, test=test, class_names=tuple("0123456789"), shuffled=True)
 

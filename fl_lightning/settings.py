@@ -49,12 +49,12 @@ def default_of(field: dataclasses.Field) -> Any:
 def describe(cls: type, field: dataclasses.Field) -> str:
     """A setting's help, followed by its choices or its range."""
     limits = [f"{words} {limit:g}" for (_, words), limit in field.metadata["bounds"].items()]
-    allowed = ", ".join(_choices(_hint(cls, field.name)) or limits)
+    allowed = ", ".join(_choices(_hints(cls)[field.name]) or limits)
     return field.metadata["help"] + (f" ({allowed})" if allowed else "")
 
 
 def _checked(cls: type, field: dataclasses.Field, given: Any) -> Any:
-    hint = _hint(cls, field.name)
+    hint = _hints(cls)[field.name]
     takes_list = any(typing.get_origin(part) is list for part in (hint, *typing.get_args(hint)))
     takes_list &= str not in typing.get_args(hint) or typing.get_origin(hint) is list
     given = [given] if takes_list and isinstance(given, int | float | str) and not isinstance(given, bool) else given
@@ -77,8 +77,8 @@ def _checked(cls: type, field: dataclasses.Field, given: Any) -> Any:
 
 
 @functools.cache
-def _hint(cls: type, name: str) -> Any:
-    return typing.get_type_hints(cls)[name]
+def _hints(cls: type) -> dict[str, Any]:
+    return typing.get_type_hints(cls)
 
 
 @functools.cache

@@ -24,8 +24,9 @@ from fl_lightning.datamodules.records import Record
 from fl_lightning.datamodules.volumes.nifti import NiftiScan
 from fl_lightning.datamodules.volumes.reading import VolumeReading
 from fl_lightning.datamodules.volumes.samples import Volumes
-from fl_lightning.datamodules.volumes.scan import Scan, times
+from fl_lightning.datamodules.volumes.scan import Scan
 from fl_lightning.datamodules.volumes.series import DicomScan
+from fl_lightning.datamodules.volumes.sides import times
 from fl_lightning.errors import UserError
 from fl_lightning.privacy.held_out import NoisySums
 

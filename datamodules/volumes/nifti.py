@@ -8,7 +8,8 @@ from typing import Any, Self
 import nibabel
 import numpy as np
 
-from fl_lightning.datamodules.volumes.scan import Scan, times
+from fl_lightning.datamodules.volumes.scan import Scan
+from fl_lightning.datamodules.volumes.sides import times
 from fl_lightning.files import unpacking_limit
 
 MILLIMETRES = {"meter": 1000.0, "micron": 0.001}

@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fl_lightning.datamodules.volumes.scan import Scan, Sides, check_voxel_count
+from fl_lightning.datamodules.volumes.sides import Sides, check_voxel_count
+
+if TYPE_CHECKING:
+    from fl_lightning.datamodules.volumes.scan import Scan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +48,7 @@ class VolumeReading:
     def with_shape(self, shape: Sequence[int]) -> Self:
         return replace(self, size=list(shape[1:]))
 
-    def sides_of(self, scan: Scan) -> Sides:
+    def sides_of(self, scan: "Scan") -> Sides:
         """Of its input. Raises ValueError for a scan that cannot be read so."""
         if scan.channels != self.channels:
             raise ValueError(f"it has {scan.channels} channels, and the others {self.channels}")
@@ -56,7 +59,7 @@ class VolumeReading:
         check_voxel_count(sides, self.channels)
         return sides
 
-    def input(self, scan: Scan) -> Tensor:
+    def input(self, scan: "Scan") -> Tensor:
         sides = self.sides_of(scan)
         channels = torch.from_numpy(np.moveaxis(scan.values(), -1, 0).astype(np.float32, order="C"))
         for values in channels:

@@ -1,7 +1,6 @@
 """A volume whose header is read and whose voxels are not, and how its axes lie in the patient."""
 
 import itertools
-import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,21 +8,10 @@ from pathlib import Path
 import numpy as np
 from nibabel import affines, orientations
 
-MAX_VOXELS = 400_000_000
-"""The largest volume that is decoded, over all its channels. It is a CT of 512 px and 1,500 slices."""
+from fl_lightning.datamodules.volumes.sides import Sides, check_voxel_count, times
+
 UPRIGHT = orientations.axcodes2ornt("SPL")
 """Axial slices from the feet up, each as a radiologist sees it."""
-
-Sides = tuple[int, ...]
-
-
-def check_voxel_count(sides: Sides, channels: int = 1) -> None:
-    if not 0 < math.prod(sides) * channels <= MAX_VOXELS:
-        raise ValueError(f"{times(sides)} voxels in {channels} channels are none, or above the limit of {MAX_VOXELS:,}")
-
-
-def times(sides: Sides) -> str:
-    return "x".join(map(str, sides))
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,8 @@ import numpy as np
 
 from fl_lightning.datamodules.images import dicom
 from fl_lightning.datamodules.images.writing import new_series, write_dicom
-from fl_lightning.datamodules.volumes.scan import Scan, check_voxel_count
+from fl_lightning.datamodules.volumes.scan import Scan
+from fl_lightning.datamodules.volumes.sides import check_voxel_count
 from fl_lightning.files import unpacking_limit
 
 TO_NIFTI_AXES = np.diag([-1.0, -1.0, 1.0, 1.0])

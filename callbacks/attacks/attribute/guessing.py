@@ -6,8 +6,6 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from fl_lightning import inputs_of, labels_of
@@ -63,6 +61,9 @@ class HiddenColumn:
 
     def imputer(self) -> Callable[[Samples], Tensor]:
         """Gives the logarithm of each answer's chance, from the other columns and the label, without the model."""
+        from sklearn.exceptions import ConvergenceWarning  # With pandas, it would add half a second to every start.
+        from sklearn.linear_model import LogisticRegression
+
         known, truth = self._known_of(self._public), self.truth(rows_of(self._public))
         is_answer = torch.isin(truth, self.answers)
         centre, spread = known.mean(0), known.std(0).clamp(min=1e-6)

@@ -13,7 +13,8 @@ from fl_lightning.app.config.files import leaves, load_layers, merged
 from fl_lightning.app.config.schema import Config
 from fl_lightning.app.reporters.folder import FolderReporter
 from fl_lightning.app.reporters.terminal import TerminalReporter
-from fl_lightning.app.reporters.weights_and_biases import WandbReporter, resolve_mode
+from fl_lightning.app.reporters.wandb_run import resolve_mode
+from fl_lightning.app.reporters.weights_and_biases import WandbReporter
 from fl_lightning.app.run import assembly
 from fl_lightning.app.run.exit_status import is_first_process
 from fl_lightning.app.run.fingerprint import check_same_data, fingerprint_of
@@ -90,8 +91,8 @@ def run(
             stack.enter_context(locked(folder.path))
         assembly.check_names(config)
         Composition(config.build_callbacks())
-        if is_first_process():
-            resolve_mode(config.wandb)
+        if is_first_process() and config.wandb.mode == "online":
+            resolve_mode(config.wandb)  # It refuses a user who is not logged in.
         fabric = assembly.build_fabric(config.fabric)
         check_launcher(getattr(fabric.strategy, "num_processes", 1), config.fabric.num_nodes)
         data = assembly.build_data(config)

@@ -14,7 +14,7 @@ import wandb
 from PIL import Image
 
 from fl_lightning.app.config.files import load_layers, merged, shipped_configs
-from fl_lightning.app.reporters import weights_and_biases as wandb_reporter
+from fl_lightning.app.reporters import wandb_run
 from fl_lightning.app.run.exit_status import exit_status_of
 from fl_lightning.app.run.folder import locked
 from fl_lightning.datamodules import NamedDataModule
@@ -137,7 +137,7 @@ def test_a_wandb_server_that_is_down_leaves_an_offline_run(cli, monkeypatch):
         wandb.teardown()
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
-        monkeypatch.setattr(wandb_reporter, "TIMEOUT_SECONDS", 1)
+        monkeypatch.setattr(wandb_run, "TIMEOUT_SECONDS", 1)
         status, output = cli("train", *SMALL, "wandb.mode=online", "output_dir=run")
         wandb.teardown()
         server.shutdown()
