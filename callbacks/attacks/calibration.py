@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 
 import torch.nn.functional as F
 from scipy.optimize import minimize_scalar
@@ -18,6 +19,7 @@ WEAK = 0.75
 def scale_by_loss(loss: Callable[[float], float]) -> float:
     """The scale with the lowest loss: the best power of two, refined between its neighbours."""
 
+    @cache
     def at(octave: float) -> float:
         value = loss(2.0**octave)
         return value if math.isfinite(value) else 1e30
@@ -38,7 +40,7 @@ def scale_of_model(reading: Tensor, untrained: Tensor, loss: Callable[[float], f
         untrained: The initial weights, less what weight decay has taken since.
         loss: On public examples, at a given scale.
     """
-    reading, untrained = reading.double(), untrained.double()
+    reading, untrained, loss = reading.double(), untrained.double(), cache(loss)
     cosine = float(F.cosine_similarity(reading, untrained, dim=0, eps=1e-100))
     if not cosine > STILL_THERE:
         return scale_by_loss(loss)

@@ -120,6 +120,8 @@ class Eavesdropper(SiteAttack):
             self._scorer, self._read_with = ExtractionScorer(self._leaks), known
         self.tracks: dict[int, Track] = {}
         self._tapped: list[int] = []
+        self._constant: tuple[Samples | None, float | None] = None, None
+        """A test set, and what a constant answer scores on it."""
 
     def on_local_end(self, turn: fl.Turn) -> None:
         # A tap sees who sends, but `on_wire` gets one message at a time.
@@ -276,15 +278,24 @@ class Eavesdropper(SiteAttack):
         if not test:
             return {}
 
+        scored: list[tuple[Tensor, float | None]] = []
+
         def score(weights: Tensor) -> float | None:
-            return evaluator.loss(weights, test) if metric == "loss" else evaluator.score(weights, test).get(metric)
+            """Without a defence on the wire, most strategies make the very same copy."""
+            for other, value in scored:
+                if torch.equal(other, weights.to(other)):
+                    return value
+            value = evaluator.loss(weights, test) if metric == "loss" else evaluator.score(weights, test).get(metric)
+            scored.append((weights, value))
+            return value
 
         found = {name: value for name, model in track.estimates.items() if (value := score(model)) is not None}
         if (own := score(track.victim)) is None or not found:
             return {}
-        predicted = evaluator.predict(track.victim, test)
-        constant = {} if predicted is None else self._objective.constant_on(predicted)
-        blind = [value for value in (found.get("hold"), constant.get(metric)) if value is not None]
+        if self._constant[0] is not test:
+            predicted = evaluator.predict(track.victim, test)
+            self._constant = test, None if predicted is None else self._objective.constant_on(predicted).get(metric)
+        blind = [value for value in (found.get("hold"), self._constant[1]) if value is not None]
         track.scores = {f"{name}/{metric}": value for name, value in found.items()} | {f"victim_{metric}": own}
         track.scores |= {metric: self._best(found.values()), f"{metric}_floor": self._best(blind or found.values())}
         return track.scores

@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 from fl_lightning.app.cli import main
-from fl_lightning.app.trials.pool import PRELOADED
 
 
 def stamp():
@@ -16,7 +15,7 @@ def stamp():
 
 if __name__ == "__main__":
     context, rng, kills = multiprocessing.get_context("forkserver"), random.Random(0), 0
-    context.set_forkserver_preload([*PRELOADED, "sklearn.datasets"])
+    context.set_forkserver_preload(["fl_lightning.app.trials.preloaded"])
     for _ in range(20):
         before = stamp()
         arguments = ["--resume", "run"] if before else [*sys.argv[1:], "output_dir=run"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal
 
 from torch import Tensor
@@ -11,6 +11,7 @@ import fl_lightning as fl
 from fl_lightning.callbacks.attacks.examples import collatable, is_random
 from fl_lightning.callbacks.attacks.knowledge import Knowledge
 from fl_lightning.callbacks.attacks.membership.evidence import Evidence, UpdateAttacker
+from fl_lightning.callbacks.attacks.membership.final_model import reference_models
 from fl_lightning.callbacks.attacks.membership.overlap import without_overlap
 from fl_lightning.callbacks.attacks.membership.rates import FALSE_ALARMS
 from fl_lightning.callbacks.attacks.membership.report import ADVERSARY_BY_VIEW, TPR, log_views
@@ -134,7 +135,8 @@ class MembershipInference(SiteAttack):
             attacker = UpdateAttacker(replace(known, side_knowledge=known.transfer(disjoint.public)))
         victims = self._victims.among(range(len(scoring.data.clients)))
         strata = strata_of(known, disjoint.public)
-        experiment = Experiment(self.key, disjoint.data, attacker, strata, self.examples, len(victims))
+        references = cache(partial(reference_models, attacker.known, self.key))
+        experiment = Experiment(self.key, disjoint.data, attacker, references, strata, self.examples, len(victims))
         if (control := scoring.control) is None:
             self._uses_control = False
             return experiment

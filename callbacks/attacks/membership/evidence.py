@@ -11,7 +11,7 @@ from torch import Tensor
 from fl_lightning import Stream
 from fl_lightning.callbacks.attacks.examples import Whitening
 from fl_lightning.callbacks.attacks.knowledge import Knowledge
-from fl_lightning.callbacks.attacks.membership.final_model import confidences
+from fl_lightning.callbacks.attacks.membership.final_model import confidences_of
 from fl_lightning.callbacks.attacks.membership.targets import Targets
 from fl_lightning.callbacks.attacks.model_copy import ModelCopy
 from fl_lightning.callbacks.attacks.observations import Observation
@@ -66,7 +66,7 @@ class UpdateAttacker:
             stream: For the gradient score. None: it is left out in this round.
         """
         whole, clients, parts = seen[0], seen[0].clients, seen[1:] or seen
-        before, after = (targets.scores(confidences(self.known, whole.weights_after(end)), clients) for end in (0, 1))
+        before, after = (confidences_of(targets, self.known, whole.weights_after(end), clients) for end in (0, 1))
         evidence.add("confidence", after - before)
         evidence.rounds += 1
         for client in clients:

@@ -1,7 +1,7 @@
 """Scores for an attacker who has only the final model. They need no more than each example's loss."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor
 
 from fl_lightning import Stream, UserError, inputs_of
 from fl_lightning.callbacks.attacks.knowledge import Knowledge
+from fl_lightning.callbacks.attacks.membership.targets import Targets
 from fl_lightning.callbacks.attacks.model_copy import PROBED_EXAMPLES, ModelCopy
 from fl_lightning.toolkit.data import Samples
-from fl_lightning.toolkit.rounds import FlatModel
+from fl_lightning.toolkit.rounds import FlatModel, isolated_globals, tracked
 
 REFERENCE_MODELS, REFERENCE_STEPS, REFERENCE_BATCH = 2, 150, 32
 REFERENCE_VALUES = 2**17
@@ -48,6 +49,13 @@ def confidences(known: Knowledge, weights: Tensor) -> Callable[[Samples], Tensor
     return measure
 
 
+def confidences_of(
+    targets: Targets, known: Knowledge, weights: Tensor, clients: Collection[int] | None = None
+) -> Tensor:
+    """A classifier's do not depend on an example's batch, so small parts of the targets share a pass."""
+    return targets.scores(confidences(known, weights), clients, in_any_batch=known.has_classes)
+
+
 def rmia(own: Tensor, references: Tensor, *, are_log_odds: bool) -> Tensor:
     """The likelihood ratio of offline RMIA (Zarifzadeh et al. 2024), from confidences.
 
@@ -60,6 +68,16 @@ def rmia(own: Tensor, references: Tensor, *, are_log_odds: bool) -> Tensor:
         best, scale = max(own.max(), references.max()), references.std().clamp(min=1e-30)
         likelihood, if_out = ((own - best) / scale).exp(), ((references - best) / scale).exp().mean(0)
     return likelihood / (((1 + OFFLINE_SLOPE) * if_out + 1 - OFFLINE_SLOPE) / 2)
+
+
+def reference_models(known: Knowledge, key: str) -> list[Tensor]:
+    """They are the same whichever round first needs them, as a resumed run's must be."""
+    with isolated_globals():
+        known.streams.seed_globals(f"{key} references", device=known.device)
+        if is_pretrained_language_model(known):
+            return [known.initial, tuned_like_a_client(known)]
+        streams = [known.streams.shared(f"{key} {number}") for number in range(REFERENCE_MODELS)]
+        return [train_reference(known, stream) for stream in tracked(streams, "Reference models")]
 
 
 def train_reference(known: Knowledge, stream: Stream) -> Tensor:

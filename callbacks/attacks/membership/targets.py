@@ -1,6 +1,7 @@
 """The members and non-members that an attack is tested on. Which is which is known only to the scorer."""
 
 import hashlib
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -98,13 +99,23 @@ class Targets:
             fingerprint=hashlib.blake2b(repr((classes, sizes)).encode(), digest_size=8).hexdigest(),
         )
 
-    def scores(self, score: Callable[[Samples], Tensor], clients: Collection[int] | None = None) -> Tensor:
+    def scores(
+        self, score: Callable[[Samples], Tensor], clients: Collection[int] | None = None, *, in_any_batch: bool = False
+    ) -> Tensor:
         """An attacker's score for each example. It is 0 for those that were paired at other clients than these."""
-        parts = [
-            score(samples).double().cpu() if clients is None or client in clients else torch.zeros(len(samples))
-            for client, samples in self.parts
-        ]
-        return torch.cat([torch.zeros(0, dtype=torch.float64), *parts]).nan_to_num()
+        is_wanted = [clients is None or client in clients for client, _ in self.parts]
+        sets: list[Samples] = []
+        for _, samples in itertools.compress(self.parts, is_wanted):
+            if in_any_batch and sets and (joined := sets[-1].followed_by(samples)):
+                sets[-1] = joined
+            else:
+                sets.append(samples)
+        sizes = torch.tensor([len(samples) for _, samples in self.parts], dtype=torch.long)
+        rows = torch.tensor(is_wanted, dtype=torch.bool).repeat_interleave(sizes)
+        scores = torch.zeros(len(rows), dtype=torch.float64)
+        if sets:
+            scores[rows] = torch.cat([score(samples).double().cpu() for samples in sets])
+        return scores.nan_to_num()
 
     def one_of_each_unit(self, most: int) -> tuple[list[Samples], list[Samples]]:
         """The first example of each member and of each non-member, for up to so many pairs, evenly spread."""

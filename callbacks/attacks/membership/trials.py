@@ -1,8 +1,7 @@
 """Holds each site's members and non-members, and turns the attackers' scores of them into trials."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -10,21 +9,14 @@ from torch import Tensor
 from fl_lightning import FederatedData, inputs_of
 from fl_lightning.callbacks.attacks.examples import is_random
 from fl_lightning.callbacks.attacks.membership.evidence import Evidence, UpdateAttacker
-from fl_lightning.callbacks.attacks.membership.final_model import (
-    REFERENCE_MODELS,
-    confidences,
-    is_pretrained_language_model,
-    rmia,
-    train_reference,
-    tuned_like_a_client,
-)
+from fl_lightning.callbacks.attacks.membership.final_model import confidences_of, rmia
 from fl_lightning.callbacks.attacks.membership.pairs import pair_agreement
 from fl_lightning.callbacks.attacks.membership.rates import auc_of, chance_auc
 from fl_lightning.callbacks.attacks.membership.report import SiteTrial, pooled
 from fl_lightning.callbacks.attacks.membership.sources import are_unlike
 from fl_lightning.callbacks.attacks.membership.targets import Strata, Targets
 from fl_lightning.callbacks.attacks.sites import COHORT, TOGETHER
-from fl_lightning.toolkit.rounds import isolated_globals, tracked
+from fl_lightning.toolkit.rounds import isolated_globals
 
 MOST_DRAWS, MOST_DRAWN_BYTES = 4, 2**27
 FEWEST_AT_A_SITE = 200
@@ -41,6 +33,7 @@ class Experiment:
         key: The attack's, which names its random streams.
         data: The run's.
         attacker: Scores updates, and has the public examples.
+        references: Gives the models that have seen public examples alone.
         strata: What members and non-members are matched by.
         examples: The most pairs of a member and a non-member, over all the sites.
         victims: How many sites are attacked at once.
@@ -50,6 +43,7 @@ class Experiment:
     key: str
     data: FederatedData
     attacker: UpdateAttacker
+    references: Callable[[], list[Tensor]]
     strata: Strata | None
     examples: int
     victims: int
@@ -81,7 +75,7 @@ class Experiment:
 
         def trial(site: int, name: str) -> SiteTrial:
             targets = self.targets(site)
-            own, blind = targets.scores(confidences(self.attacker.known, weights)), self._on_references(targets)
+            own, blind = confidences_of(targets, self.attacker.known, weights), self._on_references(targets)
             ratios = rmia(own, blind, are_log_odds=self.attacker.known.has_classes)
             scores = {"loss": own, "calibrated": own - blind.mean(0), "rmia": ratios}
             if model is not None and model.ties_examples:
@@ -140,18 +134,7 @@ class Experiment:
         return self._blind_aucs[site]
 
     def _on_references(self, targets: Targets) -> Tensor:
-        return torch.stack([targets.scores(confidences(self.attacker.known, weights)) for weights in self._references])
-
-    @cached_property
-    def _references(self) -> list[Tensor]:
-        """They are the same whichever round first needs them, as a resumed run's must be."""
-        setup = self.attacker.known
-        with isolated_globals():
-            setup.streams.seed_globals(f"{self.key} references", device=setup.device)
-            if is_pretrained_language_model(setup):
-                return [setup.initial, tuned_like_a_client(setup)]
-            streams = [setup.streams.shared(f"{self.key} {number}") for number in range(REFERENCE_MODELS)]
-            return [train_reference(setup, stream) for stream in tracked(streams, "Reference models")]
+        return torch.stack([confidences_of(targets, self.attacker.known, weights) for weights in self.references()])
 
 
 def _with_fixed_draws(targets: Targets) -> Targets:

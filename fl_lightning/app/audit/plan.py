@@ -202,8 +202,10 @@ class AuditPlanner:
         # The rows without a guarantee train on the same data as those with one.
         wandb = {"wandb": {"upload_private_metrics": bool(self.config.wandb.upload_private_metrics)}}
         first, trials = self.config.seed, []
+        is_the_configs = row.name == ("none" if self.unarmed == self.algorithms else "own")
         for seed in range(first, first + self.config.audit.seeds):
             for name, group in variants.items():
                 layers = [self.base, wandb, row.changes, {"seed": seed, "callbacks": {**sections, **group}}]
-                trials.append(FullTrial(name if seed == first else f"{name}-seed{seed}", merged(layers)))
+                is_brief = not (is_the_configs and name == folder and seed == first)
+                trials.append(FullTrial(name if seed == first else f"{name}-seed{seed}", merged(layers), is_brief))
         return replace(row, audited=audited, left_out=left_out, trials=tuple(trials))

@@ -28,10 +28,11 @@ class FolderReporter(Reporter):
         folder: Where to write.
         config: The run's resolved config.
         loop: The run. Its module holds the global weights when it ends.
+        draws: Whether it ends with the plots and the page.
     """
 
-    def __init__(self, folder: RunFolder, config: Config, loop: Loop) -> None:
-        self.folder, self.config, self.loop = folder, config, loop
+    def __init__(self, folder: RunFolder, config: Config, loop: Loop, *, draws: bool = True) -> None:
+        self.folder, self.config, self.loop, self.draws = folder, config, loop, draws
         self.module, self.data = loop.evaluator.module, loop.data
         self.rows: list[Metrics] = []
         self.columns: dict[str, None] = {"round": None}
@@ -77,7 +78,7 @@ class FolderReporter(Reporter):
         if "positive" in summary:
             summary["findings"][0]["text"] += f" Positive means '{summary['positive']}'."
         write_file(self.folder.summary, json_bytes(summary))
-        if finished:
+        if finished and self.draws:
             pictures = plots.run_plots(outcome.history) | {"class_counts": plots.class_counts(self.data)}
             pictures |= {name: plots.drawn(chart) for name, chart in charts.items()}
             shows_examples = tests and not outcome.local_states

@@ -88,8 +88,8 @@ def log_audit(
 class WandbReporter(Reporter):
     """Logs each round at that step. It must follow the folder's reporter, whose plots it sends."""
 
-    def __init__(self, folder: RunFolder, config: Config, data: FederatedData) -> None:
-        self.folder, self.config, self.data = folder, config, data
+    def __init__(self, folder: RunFolder, config: Config, data: FederatedData, *, sends_tables: bool = True) -> None:
+        self.folder, self.config, self.data, self.sends_tables = folder, config, data, sends_tables
         self.disclosure = Disclosure()
         self.run: WandbRun | WandbProcess | None = None
         self.told_of_images = False
@@ -112,7 +112,7 @@ class WandbReporter(Reporter):
     def on_round(self, report: RoundReport) -> None:
         if self.run is None:
             return
-        sent = self.disclosure.of_report(report)
+        sent = self.disclosure.of_report(report if self.sends_tables else replace(report, tables={}))
         is_withheld = (report.pictures or report.texts) and not self.disclosure.images
         if is_withheld and self.config.report.images is not False and not self.told_of_images:
             self.told_of_images = True

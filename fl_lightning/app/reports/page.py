@@ -128,13 +128,14 @@ def _where_pictures_are(folders: Sequence[RunFolder]) -> str | None:
 
 def _curves(runs: Mapping[str, RunFolder], score: str) -> dict[str, bytes]:
     if len(runs) == 1:
-        media = next(iter(runs.values())).media
-        names = (*plots.NAMES, *next(iter(runs.values())).read_summary().get("charts", ()))
-        return {
+        (folder,) = runs.values()
+        names = (*plots.NAMES, *folder.read_summary().get("charts", ()))
+        drawn = {
             name: path.read_bytes()
             for name in names
-            if re.fullmatch(r"[\w -]+", name) and (path := media / f"{name}.png").exists()
+            if re.fullmatch(r"[\w -]+", name) and (path := folder.media / f"{name}.png").exists()
         }
+        return drawn or plots.run_plots(folder.read_history())  # Most of an audit's trials draw none themselves.
     lines = {label: (folder.read_history(), score) for label, folder in runs.items()}
     return {score: png} if (png := plots.score_curves(score, lines)) else {}
 

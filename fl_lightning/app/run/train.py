@@ -61,7 +61,9 @@ def train(configs: Sequence[str], overrides: Sequence[str]) -> None:
     run(config, folder, name=Path(configs[-1]).stem if configs else "run")
 
 
-def resume(path: str, configs: Sequence[str], overrides: Sequence[str], *, is_trial: bool = False) -> None:
+def resume(
+    path: str, configs: Sequence[str], overrides: Sequence[str], *, is_trial: bool = False, is_brief: bool = False
+) -> None:
     folder = RunFolder.existing(path)
     saved = folder.read_config()
     config = Config.from_dict(merged([saved, *load_layers(configs, overrides)]))
@@ -73,7 +75,7 @@ def resume(path: str, configs: Sequence[str], overrides: Sequence[str], *, is_tr
             )
     if not folder.checkpoint.exists() and folder.read_history():
         raise UserError(f"{path} cannot be resumed: it has no {folder.checkpoint.name}")
-    run(config, folder, resuming=True, is_trial=is_trial)
+    run(config, folder, resuming=True, is_trial=is_trial, is_brief=is_brief)
 
 
 def changed_keys(saved: Config, wanted: Config) -> dict[str, Any]:
@@ -83,7 +85,13 @@ def changed_keys(saved: Config, wanted: Config) -> dict[str, Any]:
 
 
 def run(
-    config: Config, folder: RunFolder | None, *, name: str = "run", resuming: bool = False, is_trial: bool = False
+    config: Config,
+    folder: RunFolder | None,
+    *,
+    name: str = "run",
+    resuming: bool = False,
+    is_trial: bool = False,
+    is_brief: bool = False,
 ) -> None:
     """Checks everything first, so that a refused run leaves nothing behind. A trial may score poorly."""
     with ExitStack() as stack:
@@ -128,8 +136,8 @@ def run(
         if config.record is not None:
             record_budget(data.budget, Path(config.record).expanduser())
         reporters = [
-            FolderReporter(folder, config, loop),
-            WandbReporter(folder, config, data),
+            FolderReporter(folder, config, loop, draws=not is_brief),
+            WandbReporter(folder, config, data, sends_tables=not is_brief),
             TerminalReporter(config.federation.rounds),
         ]
         log.info("Training %d clients with the %s engine, into %s", len(data.clients), loop.engine, folder.path)

@@ -25,8 +25,11 @@ INCIDENTAL = (*CHANGEABLE_ON_RESUME, "federation.engine", "output_dir")
 
 @dataclass(frozen=True)
 class FullTrial:
+    """A brief one draws no plots and no page, and sends W&B no tables: its study's page is the one that is read."""
+
     name: str
     config: Mapping[str, Any]
+    is_brief: bool = False
 
     def log(self, root: Path) -> Path:
         return root / f"{self.name}.log"
@@ -37,11 +40,12 @@ class FullTrial:
         placement = ["fabric.devices=1", "fabric.num_nodes=1", f"fabric.threads={threads}", f"wandb.group={group}"]
         if (uploads := wandb.get("upload_private_metrics")) is not None:
             placement.append(f"wandb.upload_private_metrics={uploads}")  # Also for a trial that is resumed.
+        kind: Any = {"is_trial": True, "is_brief": self.is_brief}
         if folder.config.exists():
-            sys.exit(exit_status_of(lambda: resume(str(folder.path), [], placement, is_trial=True)))
+            sys.exit(exit_status_of(lambda: resume(str(folder.path), [], placement, **kind)))
         write_stamp(root / f"{self.name}.inputs", self.config)
         layers = [self.config, *load_layers([], [f"output_dir={folder.path}", *placement])]
-        sys.exit(exit_status_of(lambda: run(Config.from_dict(merged(layers)), folder, is_trial=True)))
+        sys.exit(exit_status_of(lambda: run(Config.from_dict(merged(layers)), folder, **kind)))
 
     def stored(self, root: Path) -> Result | None:
         """A folder that holds another experiment is refused."""

@@ -14,18 +14,6 @@ from typing import Any
 from fl_lightning.app.run.launch import count_cores
 from fl_lightning.app.trials.trial import Trial
 
-PRELOADED = [
-    "fl_lightning.app.run.assembly",
-    "fl_lightning.app.reporters.folder",
-    "fl_lightning.callbacks",
-    "matplotlib.backends.backend_agg",
-    "opacus",
-    "optuna",
-    "sklearn.datasets",
-    "wandb",
-]
-"""Imported once, by the process that trials are forked from. It saves each of them several seconds."""
-
 
 class Pool:
     """Processes that perform trials, each with its share of the machine. One that dies fails only its own trial.
@@ -80,7 +68,7 @@ def context() -> Any:
     # Threads that spin while they wait are ten times as slow on a busy machine. Torch reads this at its import.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     found: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
-    found.set_forkserver_preload(PRELOADED)
+    found.set_forkserver_preload(["fl_lightning.app.trials.preloaded"])
     return found
 
 

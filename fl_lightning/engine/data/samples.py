@@ -117,6 +117,10 @@ class Samples(ABC):
         """The same examples as a frozen backbone's cached features, where there are any. It undoes `raw`."""
         return self
 
+    def followed_by(self, other: "Samples") -> Self | None:
+        """Both as one set, or None if their examples may not fit into one batch."""
+        return None
+
     def head(self, count: int) -> Self:
         """The first examples, up to so many."""
         return self.subset(torch.arange(min(count, len(self))))
@@ -206,6 +210,11 @@ class ArraySamples(Samples):
 
     def cached(self) -> Self:
         return replace(self, use_features=True)
+
+    def followed_by(self, other: Samples) -> Self | None:
+        if isinstance(other, ArraySamples) and (other.arrays, other.use_features) == (self.arrays, self.use_features):
+            return replace(self, indices=torch.cat([self.indices, other.indices]))
+        return None
 
 
 @dataclass(eq=False)

@@ -90,17 +90,19 @@ class LayerWatch:
         self._expected: list[_Expected] = []
         self._lookups: list[LayerInput] = []
         self._has_own_pass = False
-        names = _weighted_layers(module)
+        self._names, self._running = _weighted_layers(module), running
         capture.lookups = {}
+        if not _watches:
+            cleanup.enter_context(register_module_forward_pre_hook(_tell_watches))
+        _watches.append(self)
+        cleanup.callback(_watches.remove, self)
 
-        def note(layer: nn.Module, arguments: tuple) -> None:
-            if torch.compiler.is_compiling() or id(layer) not in names or not self._expected or not arguments:
-                return
-            if isinstance(arguments[0], Tensor) and (kind := running()) and not _is_recording():
-                with torch._C.DisableTorchFunction():
-                    self._note(layer, names[id(layer)], arguments[0], kind)
-
-        cleanup.enter_context(register_module_forward_pre_hook(note))
+    def see(self, layer: nn.Module, arguments: tuple) -> None:
+        if id(layer) not in self._names or not self._expected or not arguments:
+            return
+        if isinstance(arguments[0], Tensor) and (kind := self._running()) and not _is_recording():
+            with torch._C.DisableTorchFunction():
+                self._note(layer, self._names[id(layer)], arguments[0], kind)
 
     def _note(self, layer: nn.Module, name: str, inputs: Tensor, kind: Pass) -> None:
         self._has_own_pass |= kind == "batch"
@@ -141,6 +143,16 @@ class LayerWatch:
             got = got.reshape(len(got), -1)
             self.capture.step_changes_inputs |= not _is_unchanged(got, expected)
             self.capture.first_layer.add(_with_inputs(source.batch, got), source.positions)
+
+
+_watches: list[LayerWatch] = []
+
+
+def _tell_watches(layer: nn.Module, arguments: tuple) -> None:
+    """The one hook of all turns. A new one for each would pass for a change that outdates the step's recording."""
+    if not torch.compiler.is_compiling():
+        for watch in _watches:
+            watch.see(layer, arguments)
 
 
 def _is_unchanged(got: Tensor, expected: Sequence[_Expected]) -> bool:

@@ -102,15 +102,19 @@ def _attach_extras(turn: Turn, declared: Entries) -> None:
 
 def _blank_if_not_finite(increment: Tensor, turn: Turn) -> Tensor:
     """Under a guarantee for whole clients: a server could choose weights that overflow on one record alone."""
-    if increment.isfinite().all() or not turn.received.isfinite().all():
+    if _is_finite(increment) or not _is_finite(turn.received):
         return increment
     log.warning("Round %d: client %d's update is not finite, and counts as blank.", turn.streams.round, turn.client)
     turn.trained = turn.received
     return torch.zeros_like(increment)
 
 
+def _is_finite(values: Tensor) -> bool:
+    return all(map(math.isfinite, torch.aminmax(values)))
+
+
 def _check_finite(values: Tensor, turn: Turn) -> None:
-    if not all(map(math.isfinite, torch.aminmax(values))):
+    if not _is_finite(values):
         raise DivergedError(
             f"round {turn.streams.round}: the update of client {turn.client} is not finite; {_likely_cause(turn)}"
         )
