@@ -21,9 +21,9 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7")
 
 
 def to_picture(image: Tensor) -> np.ndarray:
-    """A (C, H, W) image in [0, 1] as uint8 (H, W, 3). W&B would save floats as black."""
-    colour = image if len(image) == 3 else image.mean(0, keepdim=True).expand(3, -1, -1)
-    return (colour.nan_to_num().clamp(0, 1) * 255).round().to(torch.uint8).permute(1, 2, 0).contiguous().cpu().numpy()
+    """A (C, H, W) image in [0, 1] as uint8 (H, W, 3), or a batch of them. W&B would save floats as black."""
+    colour = image if image.shape[-3] == 3 else image.mean(-3, keepdim=True).repeat_interleave(3, dim=-3)
+    return (colour.nan_to_num().clamp(0, 1) * 255).round().to(torch.uint8).movedim(-3, -1).contiguous().cpu().numpy()
 
 
 def image_grid(rows: Mapping[str, Sequence[Tensor | str | None]], title: str) -> np.ndarray:

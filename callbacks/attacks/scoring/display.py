@@ -40,11 +40,9 @@ def show(scoring: Scoring, parts: Sequence[Matched], scores: leakage.Scores, pre
         grid = leakage.image_grid(cells, f"{title} The worst leaks come first.")
         scoring.log_picture(prefix + _picture_name(client), grid)
     every, clients = scores.reconstructions, torch.cat([own.owners for own in parts]).tolist()
-    pairs = zip(*(pictures(side[:MOST_ROWS]) for side in (every.originals, every.images)), strict=True)
-    rows = [
-        [client, *map(leakage.to_picture, pair), *(float(values[row]) for values in scores.per_image.values())]
-        for row, (client, pair) in enumerate(zip(clients, pairs, strict=False))
-    ]
+    sides = (leakage.to_picture(pictures(side[:MOST_ROWS])) for side in (every.originals, every.images))
+    figures = (values.double().tolist() for values in scores.per_image.values())
+    rows = [list(row) for row in zip(clients, *sides, *figures, strict=False)]
     columns = ["client", "original", "reconstruction", *scores.per_image]
     scoring.log_table(f"{prefix}images_table", Table(columns, rows))
 

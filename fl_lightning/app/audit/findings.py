@@ -67,7 +67,10 @@ def run_rows(
     only: Sequence[str] | None = None,
 ) -> Findings:
     trials = {trial.name: trial for setup in setups for trial in setup.trials}
-    results = dict(zip(trials, runner.run(list(trials.values()), title="Attacked runs"), strict=True))
+    # Those with few attacks go last, where they leave no core waiting for long.
+    ordered = sorted(trials, key=lambda name: -len(trials[name].config["callbacks"]))
+    done = dict(zip(ordered, runner.run([trials[name] for name in ordered], title="Attacked runs"), strict=True))
+    results = {name: done[name] for name in trials}
     reported = [found for result in results.values() for found in evidence.attack_results(result.summary).values()]
     columns = columns_of(attacks, reported)
     if only is not None:

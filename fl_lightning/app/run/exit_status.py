@@ -51,6 +51,7 @@ def import_lightning() -> None:
     if "lightning" not in sys.modules:
         gc.disable()
         importlib.import_module("lightning")
+        importlib.import_module("pytorch_lightning")
         gc.freeze()
         gc.enable()
 

@@ -1,7 +1,7 @@
 """A module's outputs from a recording, which runs its convolutions channels-last and by the compiled kernels."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -35,14 +35,17 @@ class ReplayedInference:
 
     def start_pass(self) -> Callable[[Any], Any]:
         """Between passes anything may have changed in the module. Within one, only `predict` runs."""
-        if not self._may_gain:
-            return self.predict
-        self._recordings.forget_if_outdated()
-        return partial(self._outputs, [own[None] for own in (*trained_parameters(self.module), *self.module.buffers())])
+        return partial(self._outputs, cache(self._state)) if self._may_gain else self.predict
 
-    def _outputs(self, state: list[Tensor], batch: Any) -> Any:
+    def _state(self) -> list[Tensor]:
+        """Once a pass, and not at all in one whose batches are too small."""
+        self._recordings.forget_if_outdated()
+        return [own[None] for own in (*trained_parameters(self.module), *self.module.buffers())]
+
+    def _outputs(self, state_of_pass: Callable[[], list[Tensor]], batch: Any) -> Any:
         tensors = tensors_of(batch)
         if self._may_gain and any(own.ndim == 4 and own.is_cpu and own.numel() >= FEWEST_VALUES for own in tensors):
+            state = state_of_pass()
             try:
                 replay = self._recordings.kept(form_of(batch, with_values=False), lambda: self._record(batch))
                 return self._proven(replay([own[None] for own in tensors], state)[0][0], batch)

@@ -79,7 +79,7 @@ class RoundReport:
 
         for name, picture in self.pictures.items():
             with replacing(path(name, "png")) as file:
-                Image.fromarray(picture).save(file, format="png")
+                Image.fromarray(picture).save(file, format="png", compress_level=3)
         for name, table in self.texts.items():
             write_file(path(name, "json"), json.dumps(asdict(table), indent=1, ensure_ascii=False).encode())
 
