@@ -8,6 +8,8 @@ import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor
 
+from fl_lightning.engine.acceleration import fast_engine
+
 KEY_BYTES = 32
 GRID_BITS = 12
 """A secretly noised value is a multiple of a power of two that is about 2^-12 of the noise's deviation."""
@@ -100,14 +102,20 @@ class SecretStream(Stream):
     def _noisy(self, values: Tensor, deviation: float, step: float | None) -> Tensor:
         noisy = _empty_vector(values)
         size = min(GPU_BLOCK if noisy.is_cuda else BLOCK, len(noisy) // 2 * 2 + 2)
+        vector, engine = values.detach().flatten().to(noisy.device), fast_engine()
         # Every block reuses this memory. To allocate it anew would take a fifth of the time.
-        room, (sums, polar, spare) = _room_for_words(size), noisy.new_zeros(3, size, dtype=torch.float64)
-        for part, exact in zip(noisy.split(size), values.detach().flatten().to(noisy.device).split(size), strict=True):
-            sums[: len(part)] = exact
-            add_normal(sums, deviation, polar.copy_(self._refilled(room)), spare)
-            if step is not None:
-                sums.mul_(1 / step).round_().mul_(step)
-            part.copy_(sums[: len(part)])
+        room, blocks = _room_for_words(size), zip(noisy.split(size), vector.split(size), strict=True)
+        if step is not None and engine is not None and engine.noise.fits(vector):
+            for part, exact in blocks:
+                engine.noise.add_rounded(exact, self._refilled(room), deviation, step, part)
+        else:
+            sums, polar, spare = noisy.new_zeros(3, size, dtype=torch.float64)
+            for part, exact in blocks:
+                sums[: len(part)] = exact
+                add_normal(sums, deviation, polar.copy_(self._refilled(room)), spare)
+                if step is not None:
+                    sums.mul_(1 / step).round_().mul_(step)
+                part.copy_(sums[: len(part)])
         return noisy.view(values.shape).to(values.device)
 
     def _refilled(self, room: np.ndarray) -> Tensor:

@@ -11,11 +11,14 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from scipy import stats
 
 from fl_lightning import Federation, callbacks as c
+from fl_lightning.engine.accelerate.kernels import noise as noise_kernel
+from fl_lightning.engine.accelerate.kernels.loading import compiled
 from fl_lightning.engine.api.randomness import BLOCK, SecretStream, add_normal
 from fl_lightning.engine.api.streams import Streams, unseeded_globals
 from helpers import Spy, classifier, digits, fit, weights
 
 KEY, COUNT = bytes(range(32)), 4_000_001
+needs_the_kernel = pytest.mark.skipif(compiled("noise") is None, reason="the kernel was not compiled")
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +65,26 @@ def test_the_most_extreme_words_give_finite_values_far_in_the_tail():
 
     assert box_muller(torch.tensor([0, 0])).tolist() == pytest.approx([math.sqrt(128 * math.log(2)), 0])
     assert box_muller(torch.tensor([-(2**63), 2**63 - 1, 5, 5])).isfinite().all()
+
+
+@needs_the_kernel
+def test_the_kernels_normal_values_are_torchs_to_the_last_bits():
+    near_edges = [turn * 2**60 + off for turn in range(-8, 8) for off in (0, 1, 2**31, 2**32, 2**60 - 1)]
+    edges = torch.tensor([*near_edges, *(2**power for power in range(63))])
+    drawn = SecretStream(KEY).words(200_000).view(2, -1)
+    words = torch.cat([torch.cartesian_prod(edges, edges).T, drawn], dim=1).flatten()
+    expected, spare = torch.zeros(2, len(words), dtype=torch.float64)
+    add_normal(expected, 1.0, words.double(), spare)
+    torch.testing.assert_close(noise_kernel.standard_normals(words), expected, rtol=0, atol=1e-14)
+
+
+@needs_the_kernel
+@pytest.mark.parametrize("count", [1, 10, BLOCK + 3])
+def test_one_key_gives_the_same_noisy_values_with_and_without_the_kernel(count, monkeypatch):
+    values = torch.cat([torch.randn(count), torch.tensor([torch.nan, torch.inf, -3e38, 1e-42])])
+    found = SecretStream(KEY).add_noise(values, 0.7)
+    monkeypatch.setattr(noise_kernel, "fits", lambda _: False)
+    torch.testing.assert_close(found, SecretStream(KEY).add_noise(values, 0.7), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
