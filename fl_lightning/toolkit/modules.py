@@ -9,6 +9,7 @@ from fl_lightning.engine.module.stand_in import (
     StandInTrainer as StandInTrainer,
     call_step as call_step,
     has_transfer_hooks as has_transfer_hooks,
+    ignores_batch as ignores_batch,
     loss_of as loss_of,
     transferred as transferred,
 )

@@ -21,7 +21,7 @@ from fl_lightning.callbacks.defenses.shared_noise import SharedNoise
 from fl_lightning.privacy import PlannedGuarantee
 from fl_lightning.toolkit.data import Batching, Cohorts, PoissonLoader
 from fl_lightning.toolkit.gradients import RouteChooser
-from fl_lightning.toolkit.modules import StandInTrainer
+from fl_lightning.toolkit.modules import StandInTrainer, ignores_batch
 
 log = logging.getLogger(__name__)
 
@@ -151,6 +151,7 @@ class DPSGD(GaussianDefense):
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
         refusals.check_optimizer(trainer, pl_module, self.key)
 
+    @ignores_batch
     def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         """Sums the clipped gradients. The module's own pass follows, for what it logs."""
         if self._step(trainer, pl_module).accumulate(batch_idx) and not self._warned_of_loss:
@@ -166,8 +167,9 @@ class DPSGD(GaussianDefense):
         step = self._step(trainer, pl_module)
         if step.window.is_open:
             return
-        step.discard_raw_gradient()
-        if isinstance(trainer, StandInTrainer) or not trainer.fit_loop._should_accumulate():
+        ends_step = isinstance(trainer, StandInTrainer) or not trainer.fit_loop._should_accumulate()
+        step.discard_raw_gradient(noisy_one_follows=ends_step)
+        if ends_step:
             number = self._count_step(step.turn)
             gradient = step.clipped_sum()
             gradient = step.add_noise(gradient, number)
@@ -182,6 +184,7 @@ class DPSGD(GaussianDefense):
             for parameter in (p for p in pl_module.parameters() if p.grad is not None):
                 parameter.grad = parameter.grad.to_sparse(1)  # type: ignore[union-attr]
 
+    @ignores_batch
     def on_train_batch_end(self, trainer: Any, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         if (step := turn_of(trainer).scratch.get(self.key)) is not None:
             step.end_batch()

@@ -64,9 +64,7 @@ class PrivateStep:
             self.window.skips_own_pass = self.plan is None or self.plan.copies > 1
             return 0
         bookkeeping = self.window.guard.undo_and_tell()
-        # Dropout masks go by position: if their seed were known, one record's presence would redraw all the others'.
-        with unseeded_globals() if self.turn.streams.hides_training else nullcontext():
-            gradients = self._add_gradients(batch_idx)
+        gradients = self._add_gradients(batch_idx)
         bookkeeping.redo()
         # The module's own pass would raise whatever lost a record, or made it need a copy.
         self.window.skips_own_pass = gradients.raised or len(gradients.records) < gradients.plan.copies
@@ -85,20 +83,26 @@ class PrivateStep:
             batch_idx=batch_idx,
             batch_size=self.turn.batching.batch_size / (trainer.accumulate_grad_batches * trainer.world_size),
         )
+        # Dropout masks go by position: if their seed were known, one record's presence would redraw all the others'.
+        unseeded = self.turn.streams.hides_training
         if self.routes is None:
             gradients = SampleGradients(step, records, Plan())
-            gradients.add_unclipped(self.sums, 1 / trainer.accumulate_grad_batches)
+            with unseeded_globals() if unseeded else nullcontext():
+                gradients.add_unclipped(self.sums, 1 / trainer.accumulate_grad_batches)
         else:
             self.plan = self.routes.plan_for(step, records, self.turn.client)
             gradients = SampleGradients(step, records, self.plan)
-            gradients.add(self.sums, self.clip, log_loss=isinstance(trainer, StandInTrainer))
+            gradients.add(self.sums, self.clip, log_loss=isinstance(trainer, StandInTrainer), unseeded=unseeded)
         return gradients
 
-    def discard_raw_gradient(self) -> None:
+    def discard_raw_gradient(self, *, noisy_one_follows: bool) -> None:
+        """A parameter that could have a gradient gets zeros, unless it is about to get the noisy one."""
         self.window.open()
+        about_to_get_one = set(self.trained if noisy_one_follows else ())
         for parameter in self.module.parameters():
             earlier = self.by_others.get(parameter)
-            parameter.grad = torch.zeros_like(parameter) if earlier is None and parameter.requires_grad else earlier
+            needs_zeros = earlier is None and parameter.requires_grad and parameter not in about_to_get_one
+            parameter.grad = torch.zeros_like(parameter) if needs_zeros else earlier
 
     def clipped_sum(self) -> Tensor:
         """Over all of the step's records, planted ones too, as one vector."""
@@ -124,7 +128,13 @@ class PrivateStep:
             noisy /= self.turn.batching.expected_units
         trained = self.trained
         for parameter, part in zip(trained, noisy.split([p.numel() for p in trained]), strict=True):
-            parameter.grad += part.view(parameter.shape)
+            gradient = part.view(parameter.shape)
+            if parameter.grad is not None:
+                parameter.grad += gradient
+            elif parameter.is_contiguous() and parameter.dtype == gradient.dtype:
+                parameter.grad = gradient
+            else:
+                parameter.grad = torch.empty_like(parameter).copy_(gradient)
         self.sums, self.by_others, self.window.holds_noisy_gradient = {}, {}, True
 
     def end_batch(self) -> None:

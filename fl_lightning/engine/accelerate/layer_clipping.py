@@ -7,23 +7,24 @@ autograd gives its gradient. Where patients are the unit, read "patient" for "re
 """
 
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 
 from fl_lightning.engine.accelerate.shared_weights import (
-    Layer,
     PendingTerm,
     SharedWeight,
     bias_gradients,
     explicit_terms,
     shared_weight,
 )
+from fl_lightning.engine.accelerate.tracing.frozen_head import with_frozen_heads
+from fl_lightning.engine.accelerate.tracing.layouts import for_each, scaled_channels_last
 from fl_lightning.engine.accelerate.tracing.recordings import Recordings
 from fl_lightning.engine.accelerate.tracing.replay import Replay
 from fl_lightning.engine.accelerate.tracing.step import trace, trained_parameters, training_loss
@@ -38,6 +39,8 @@ log = logging.getLogger(__name__)
 
 VALUES_PER_CHUNK, VALUES_PER_CHUNK_ON_A_GPU = 2**24, 2**28
 """About the most activations and gradients that are held at once."""
+FEWEST_VALUES_PER_CHUNK = 2**21
+"""A smaller chunk's torch calls would cost about as much as its arithmetic."""
 VALUES_PER_WEIGHT = 4
 """A large model gets larger chunks, since each chunk reads all its weights."""
 
@@ -97,7 +100,9 @@ class LayerClippers:
                     traced = trace(step.module, partial(loss, batch_idx=step.batch_idx), batch, with_logs=False)
         finally:
             step.guard.undo()
-        return LayerClipper(traced.replay, step)
+        # What the step works out only to log it, such as an accuracy, is not needed for a gradient.
+        tape = with_frozen_heads(traced.replay.tape.without_unread_calls())
+        return LayerClipper(Replay(tape, traced.replay.device), step)
 
 
 def _telling_libraries() -> AbstractContextManager:
@@ -123,59 +128,116 @@ class LayerClipper:
                 self.shared.append(weight)
                 del self.copied[symbol]
         self.layers = {layer.call: layer for weight in self.shared for layer in weight.layers}
-        self.biases: list[tuple[Tensor, Layer]] = [
-            (self.copied.pop(bias), layer)
-            for layer in self.layers.values()
+        self.weights = {layer.call: weight for weight in self.shared for layer in weight.layers}
+        self.biases = {
+            call: self.copied.pop(bias)
+            for call, layer in self.layers.items()
             if (bias := layer.arguments.get("bias")) in self.copied and len(replay.readers[bias]) == 1
-        ]
-        self.records_at_once = self._records_at_once(step.module)
+        }
+        self._weights = sum(map(Tensor.numel, step.module.parameters()))
+        self._gradient_values = sum(weight.values_a_record for weight in self.shared)
+        self._gradient_values += sum(map(Tensor.numel, self.copied.values()))
 
     def add(
         self, sums: Sums, batch: Sequence[Tensor], clip: float, *, step: RecordStep, scale: float, dropout: bool
     ) -> tuple[Tensor, list[int]]:
         """For the records' tensors, stacked. Returns their losses, and the rows that it has left out as unsafe."""
-        losses, pending = self._backward(batch, step, scale, dropout)
-        terms = [make(*tensors) for make, tensors in pending]
-        left_out = layer_terms.ill_conditioned(terms, clip).cpu()
-        if not left_out.all():
-            if left_out.any():
+        found = _Terms(self)
+        losses = self._backward(self._as_recorded(batch), found, step, scale, dropout)
+        terms, left_out = found.terms, layer_terms.ill_conditioned(found.terms, clip).cpu()
+        rows = torch.where(left_out)[0].tolist()
+        if len(rows) < len(left_out):
+            if rows:
                 # A factor of zero would not do: it leaves a NaN a NaN.
-                terms = [make(*(tensor[~left_out] for tensor in tensors)) for make, tensors in pending]
+                terms = [make(*(tensor[~left_out] for tensor in tensors)) for make, tensors in found.pending]
             layer_terms.add_clipped_terms(sums, terms, clip)
-        return losses, torch.where(left_out)[0].tolist()
+        return losses, rows
 
-    def _records_at_once(self, module: nn.Module) -> int:
-        gradients = sum(weight.values_a_record for weight in self.shared) + sum(map(Tensor.numel, self.copied.values()))
-        room = VALUES_PER_CHUNK if self.replay.device.type == "cpu" else VALUES_PER_CHUNK_ON_A_GPU
-        room = max(room, VALUES_PER_WEIGHT * sum(map(Tensor.numel, module.parameters())))
-        return max(room // (self.replay.activations + gradients), 1)
+    def passes_for(self, records: int) -> int:
+        """The chunks for so many records. On a CPU each holds no more than an ordinary step on them all would."""
+        activations, room = self.replay.activations, VALUES_PER_CHUNK_ON_A_GPU
+        if self.replay.device.type == "cpu":
+            room = min(max(records * activations, FEWEST_VALUES_PER_CHUNK), VALUES_PER_CHUNK)
+        room = max(room, VALUES_PER_WEIGHT * self._weights)
+        return math.ceil(records / max(room // (activations + self._gradient_values), 1))
+
+    def _as_recorded(self, batch: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Stored pixels are scaled here, or by the kernel that reads them."""
+        inputs, symbol = batch[0], self.replay.tape.batch[0]
+        if inputs.dtype != torch.uint8 or symbol.dtype == torch.uint8 or self.replay.takes_pixels(symbol):
+            return batch
+        return [scaled_channels_last(inputs).to(symbol.dtype), *batch[1:]]
 
     def _backward(
-        self, batch: Sequence[Tensor], step: RecordStep, scale: float, dropout: bool
-    ) -> tuple[Tensor, list[PendingTerm]]:
-        records, seen = len(batch[0]), []
+        self, batch: Sequence[Tensor], found: "_Terms", step: RecordStep, scale: float, dropout: bool
+    ) -> Tensor:
+        """Fills `found`, and returns the records' losses."""
+        records, anchor = len(batch[0]), torch.empty(0, device=self.replay.device, requires_grad=True)
 
         def tap(call: Call, values: list[Tensor]) -> None:
             if call in self.layers:
-                places = self.layers[call].arguments["input"].index, call.results[0].index
-                x, output = (values[place].expand(records, *values[place].shape[1:]) for place in places)
-                values[places[1]] = output if output.requires_grad else output.detach().requires_grad_()
-                seen.append((call, x.detach(), get_gradient_edge(values[places[1]])))
+                x, output = values[self.layers[call].arguments["input"].index], values[call.results[0].index]
+                arrived = partial(found.add_layer, call)
+                values[call.results[0].index] = _Tap.apply(for_each(output, records), anchor, x.detach(), arrived)
 
         state = {symbol: parameter.detach()[None] for symbol, parameter in self.state.items()}
         copies = {symbol: state[symbol].expand(records, *symbol.shape).requires_grad_() for symbol in self.copied}
         with torch.enable_grad(), step.autocast():
             losses = self.replay(batch, list((state | copies).values()), dropout=dropout, tap=tap)[0]
-        targets: list[Any] = [*copies.values(), *(edge for *_, edge in seen)]
-        found = torch.autograd.grad(losses, targets, torch.full_like(losses, scale), allow_unused=True)
-        dtype = {layer.call: weight.parameter.dtype for weight in self.shared for layer in weight.layers}
-        signals = {
-            call: (x.to(dtype[call]) if x.is_floating_point() else x, g.to(dtype[call]))
-            for (call, x, _), g in zip(seen, found[len(copies) :], strict=True)
-            if g is not None
-        }
-        explicit = [own for own in zip(self.copied.values(), found, strict=False) if own[1] is not None]
-        reached = ((bias, layer) for bias, layer in self.biases if layer.call in signals)
-        explicit += [(bias, bias_gradients(layer, signals[layer.call][1])) for bias, layer in reached]
-        pending = explicit_terms(explicit) + [term for weight in self.shared for term in weight.terms(signals)]
-        return losses.detach().flatten() * scale, pending
+        targets = [*copies.values(), anchor]
+        gradients = torch.autograd.grad(losses, targets, torch.full_like(losses, scale), allow_unused=True)
+        found.finish(own for own in zip(self.copied.values(), gradients, strict=False) if own[1] is not None)
+        return losses.detach().flatten() * scale
+
+
+class _Tap(torch.autograd.Function):
+    """Hands a layer's input and the gradient at its output over in the backward pass, and then lets both go.
+
+    Each tap reads one anchor. Asking for the anchor's gradient therefore takes the pass through all of them.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, anchor: Tensor, x: Tensor, arrived: Callable) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.set_materialize_grads(False)
+        ctx.arrived = arrived
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor | None) -> tuple[Tensor | None, None, None, None]:
+        if g is not None:
+            ctx.arrived(for_each(ctx.saved_tensors[0], len(g)), g)
+        return g if ctx.needs_input_grad[0] else None, None, None, None
+
+
+class _Terms:
+    """One pass's terms. Each is made as early as it can be, since it may need less memory than what it is made of."""
+
+    def __init__(self, clipper: LayerClipper) -> None:
+        self.clipper = clipper
+        self.terms: list[layer_terms.Term] = []
+        self.pending: list[PendingTerm] = []
+        """How each term is made, to make it again for some of the records."""
+        self._of_biases: list[tuple[Tensor, Tensor]] = []
+        self._of_tied_weights: dict[Call, tuple[Tensor, Tensor]] = {}
+
+    def add_layer(self, call: Call, x: Tensor, g: Tensor) -> None:
+        weight = self.clipper.weights[call]
+        x, g = x.to(weight.parameter.dtype) if x.is_floating_point() else x, g.to(weight.parameter.dtype)
+        if call in self.clipper.biases:
+            self._of_biases.append((self.clipper.biases[call], bias_gradients(self.clipper.layers[call], g)))
+        if len(weight.layers) > 1:
+            self._of_tied_weights[call] = x, g
+        else:
+            self._add(weight.terms({call: (x, g)}))
+
+    def finish(self, of_copies: Iterable[tuple[Tensor, Any]]) -> None:
+        """Takes the records' gradients of the parameters that each of them had a copy of."""
+        self._add(explicit_terms([*of_copies, *self._of_biases]))
+        for weight in self.clipper.shared:
+            if len(weight.layers) > 1:
+                self._add(weight.terms(self._of_tied_weights))
+
+    def _add(self, pending: list[PendingTerm]) -> None:
+        self.pending += pending
+        self.terms += [make(*tensors) for make, tensors in pending]

@@ -19,7 +19,7 @@ from fl_lightning.engine.accelerate.tracing.tape import Call, Symbol
 from fl_lightning.engine.gradients import layer_terms
 from fl_lightning.engine.gradients.layer_terms import Term
 
-SMALL = 4096
+SMALL = 1024
 CONVOLUTIONS = (F.conv2d, F.conv3d, *TRANSPOSED)
 TRANSPOSITIONS = (Tensor.t, Tensor.T.__get__, Tensor.mT.__get__)  # type: ignore[attr-defined]
 

@@ -256,6 +256,9 @@ class CapturedRecords(Records):
         self.expect(batch, own)
         return batch
 
+    def unscaled_batch(self, positions: Sequence[int]) -> Any:
+        return self.batch(positions)
+
 
 def _owners(rows: int, positions: Tensor) -> Tensor:
     """A collate function may cut several patches from each record, or leave some records out."""

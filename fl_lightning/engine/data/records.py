@@ -59,6 +59,12 @@ class Records:
         """What `training_step` would get if the loader had drawn just these."""
         return self.prepare(self.samples.batch(torch.tensor(positions, dtype=torch.long)))
 
+    def unscaled_batch(self, positions: Sequence[int]) -> Any:
+        """As `batch`, but it may leave stored pixels as uint8, for a reader that scales them by itself."""
+        if type(self.samples) is not ArraySamples or self.has_hooks:
+            return self.batch(positions)
+        return self.prepare(self.samples.take(self.samples.indices[torch.tensor(positions, dtype=torch.long)]))
+
 
 @dataclass(frozen=True)
 class Holdings:

@@ -1,10 +1,12 @@
 """Clips gradients so that the bound holds for any weights: a record whose gradient is not finite adds nothing."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from fl_lightning.engine.devices import full_float32, in_float64
 
@@ -13,8 +15,8 @@ Sums = dict[Tensor, Tensor]
 Rows = Sequence[tuple[Any, Tensor]]
 """For each parameter, its gradients with one row a record."""
 
-BLOCK = 4096
-"""A float32 norm loses small values that follow large ones, so it is taken over blocks of this many."""
+BLOCK, SMALLEST_BLOCK = 4096, 512
+"""A float32 norm loses small values that follow large ones, so it is taken over blocks of at most BLOCK."""
 SMALLEST_FACTOR = 1e-30
 """Below this, float32 cannot hold a clipping factor accurately."""
 
@@ -26,11 +28,14 @@ def clip_factors(norms: Tensor, clip: float) -> Tensor:
 
 def squared_norms(rows: Tensor) -> Tensor:
     """Of each row of a matrix, in float64."""
-    if rows.shape[1] <= BLOCK:
-        return in_float64(rows.norm(dim=1)).square()
-    whole = rows.shape[1] // BLOCK * BLOCK
-    blocks = rows[:, :whole].unflatten(1, (whole // BLOCK, BLOCK)).norm(dim=2)
-    return in_float64(blocks).square().sum(1) + in_float64(rows[:, whole:].norm(dim=1)).square()
+    records, values = rows.shape
+    if values <= BLOCK:
+        return in_float64(vector_norm(rows, dim=1)).square()
+    # Most layers' sizes can be cut into equal blocks, which leaves no rest to take care of.
+    block = math.gcd(values, BLOCK) if values % SMALLEST_BLOCK == 0 else BLOCK
+    whole = values // block * block
+    squares = in_float64(vector_norm(rows[:, :whole].reshape(records, whole // block, block), dim=2)).square().sum(1)
+    return squares if whole == values else squares + squared_norms(rows[:, whole:])
 
 
 @full_float32()

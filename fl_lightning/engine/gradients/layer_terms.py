@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 from torch.nn import grad
 
 from fl_lightning.engine.devices import full_float32, in_float64
@@ -71,9 +72,17 @@ def joined_term(parameters: Sequence[Tensor], *gradients: Tensor) -> Term:
 
 def linear_term(weight: Tensor, x: Tensor, g: Tensor) -> Term:
     """For inputs (records, positions, inputs), and gradients (records, positions, outputs)."""
+    if x.shape[1] == 1:
+        return _outer_product_term(weight, x.flatten(1), g.flatten(1))
     if not is_ghost(x.shape[1], x.shape[2], g.shape[2]):
         return explicit_term(weight, g.mT @ x)
     return tied_term(weight, g, x)
+
+
+def _outer_product_term(weight: Tensor, x: Tensor, g: Tensor) -> Term:
+    """With one position, a record's gradient is g x^T. Its norm is |g| |x|, in which nothing can cancel."""
+    squares = (vector_norm(in_float64(x), dim=1) * vector_norm(in_float64(g), dim=1)).square()
+    return Term([weight], squares, lambda factors: g.T @ (x * factors[:, None]), squares)
 
 
 def is_ghost(positions: int, inputs: int, outputs: int) -> bool:

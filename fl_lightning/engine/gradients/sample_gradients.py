@@ -5,11 +5,12 @@ the collate function, the transfer hooks or the step do across a batch, one reco
 Where whole patients are drawn the unit is a patient, whose gradient is that of a batch of their own records.
 """
 
+import functools
 import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fl_lightning.engine.api.streams import unseeded_globals
 from fl_lightning.engine.data.records import Records
 from fl_lightning.engine.data.structure import form_of, leaves_of, with_leaves
 from fl_lightning.engine.gradients import layer_terms
@@ -84,16 +86,29 @@ class SampleGradients:
         """Whether all that the module's own pass over the batch would do has been done."""
         self._losses: list[Tensor] = []
         """Each unit's loss, times its number of records."""
+        self._before_draws: Callable[[], object] = lambda: None
+        """Is called before any code that may draw random numbers."""
 
-    def add(self, sums: Sums, clip: float, *, log_loss: bool = False) -> None:
-        """Adds each record's clipped gradient, or each patient's. `log_loss` lets this stand for the module's pass."""
-        units = list(range(len(self.units)))
-        if self.plan.by_layers is not None:
-            units = self.add_by_layers(sums, clip, units)
-            if log_loss and not units:
-                self._log_loss()
-        for _, rows in self.rows(units) if units else ():
-            self.lost += add_clipped(sums, rows, clip)
+    def add(self, sums: Sums, clip: float, *, log_loss: bool = False, unseeded: bool = False) -> None:
+        """Adds each record's clipped gradient, or each patient's.
+
+        Args:
+            sums: Where to add them.
+            clip: The largest norm of one.
+            log_loss: Lets this stand for the module's own pass.
+            unseeded: Whatever the step draws follows no seed.
+        """
+        with ExitStack() as generators:
+            # Swapping the generators costs a twentieth of a small step, and a recording without dropout draws nothing.
+            if unseeded:
+                self._before_draws = functools.cache(lambda: generators.enter_context(unseeded_globals()))
+            units = list(range(len(self.units)))
+            if self.plan.by_layers is not None:
+                units = self.add_by_layers(sums, clip, units)
+                if log_loss and not units:
+                    self._log_loss()
+            for _, rows in self.rows(units) if units else ():
+                self.lost += add_clipped(sums, rows, clip)
 
     def add_by_layers(self, sums: Sums, clip: float, units: Sequence[int], *, dropout: bool = True) -> list[int]:
         """Returns the units that it has left out."""
@@ -106,9 +121,12 @@ class SampleGradients:
             if clipper is None:
                 left_out += members
                 continue
-            for chunk in _chunks(members, clipper.records_at_once):
+            if clipper.replay.may_draw:
+                self._before_draws()
+            for chunk in _chunks(members, clipper.passes_for(len(members))):
                 try:
-                    losses, rows = clipper.add(sums, self._stacked(chunk, group), clip, **options)
+                    batch = self._stacked(chunk, group, self.records.unscaled_batch)
+                    losses, rows = clipper.add(sums, batch, clip, **options)
                 except STEP_ERRORS as error:
                     log.debug("The recorded step failed, so these records take another route: %s", error)
                     left_out += chunk
@@ -127,10 +145,10 @@ class SampleGradients:
         """The batch of the first of these units alone."""
         return self._alone(units[0]) if self._in_rows else batches[units[0]]
 
-    def _stacked(self, chunk: list[int], batches: dict[int, Any]) -> list[Tensor]:
+    def _stacked(self, chunk: list[int], batches: dict[int, Any], collate: Callable[[list[int]], Any]) -> list[Tensor]:
         """Each tensor of a unit's batch, with one more dimension for the units."""
         if self._in_rows:
-            leaves = leaves_of(self.records.batch([position for unit in chunk for position in self.units[unit]]))
+            leaves = leaves_of(collate([position for unit in chunk for position in self.units[unit]]))
             return [leaf.unflatten(0, (len(chunk), -1)) for leaf in leaves if isinstance(leaf, Tensor)]
         columns = zip(*(leaves_of(batches[position]) for position in chunk), strict=True)
         return [torch.stack(column) for column in columns if isinstance(column[0], Tensor)]
@@ -143,6 +161,7 @@ class SampleGradients:
 
     def rows(self, units: Sequence[int]) -> Iterator[tuple[list[int], Rows]]:
         """These units' gradients, a chunk at a time."""
+        self._before_draws()
         for chunk, rows in self._whole_rows(units):
             yield chunk, self._with_share_of_penalty(chunk, rows) if self.plan.shares_penalty else rows
 
@@ -160,7 +179,7 @@ class SampleGradients:
         size = max(VALUES_PER_CHUNK // sum(parameter.numel() for parameter in self.trained), 1)
         vectorizes = len(units) > 1 and self.plan.vectorizes()
         for group in self.by_form(units) if vectorizes else [dict.fromkeys(units)]:
-            for chunk in _chunks(list(group), size):
+            for chunk in _chunks(list(group), math.ceil(len(group) / size)):
                 if vectorizes and len(chunk) > 1 and (rows := self.vectorized(chunk, group)) is not None:
                     yield chunk, rows
                 else:
@@ -169,7 +188,7 @@ class SampleGradients:
     def vectorized(self, chunk: list[int], batches: dict[int, Any], randomness: str = "different") -> Rows | None:
         """For units of one form. None where torch cannot vectorize the step."""
         form = self._first(chunk, batches)
-        first, stacked = leaves_of(form), self._stacked(chunk, batches)
+        first, stacked = leaves_of(form), self._stacked(chunk, batches, self.records.batch)
         if self._in_rows and len(stacked) < len(first):
             return None
 
@@ -201,6 +220,7 @@ class SampleGradients:
             if self._in_rows:
                 groups[len(self.units[unit])][unit] = None
                 continue
+            self._before_draws()
             try:
                 batch = self._alone(unit)
             except STEP_ERRORS:
@@ -244,9 +264,8 @@ def units_of(records: Records) -> Units:
     return list(by_patient.values())
 
 
-def _chunks(members: list[int], size: int) -> Iterator[list[int]]:
-    """As few as hold at most `size` each, and of about one length."""
-    count = math.ceil(len(members) / size)
+def _chunks(members: list[int], count: int) -> Iterator[list[int]]:
+    """So many, of about one length."""
     return (members[len(members) * part // count : len(members) * (part + 1) // count] for part in range(count))
 
 

@@ -49,7 +49,8 @@ Address = tuple[Any, ...]
 def same_values(first: Tensor, second: Tensor) -> bool:
     if (first.shape, first.dtype, first.layout) != (second.shape, second.dtype, second.layout):
         return False
-    first, second = first.detach().to_dense(), second.to(first.device).to_dense()
+    if first.layout != torch.strided or first.device != second.device:
+        first, second = first.detach().to_dense(), second.to(first.device).to_dense()
     return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 

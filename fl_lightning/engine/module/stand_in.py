@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule
@@ -22,6 +22,7 @@ from fl_lightning.errors import UserError
 
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 REDUCTIONS: dict[str, Callable] = {"sum": sum, "max": max, "min": min}
+Hook = TypeVar("Hook", bound=Callable)
 
 
 class StandInTrainer:
@@ -210,6 +211,12 @@ def transferred(module: LightningModule, batch: Any, *, device: torch.device, dt
 def has_transfer_hooks(module: Any) -> bool:
     """Whether a module or a data module changes batches on their way to the device."""
     return any(has_own(module, hook) for hook in TRANSFER_HOOKS)
+
+
+def ignores_batch(hook: Hook) -> Hook:
+    """Marks a callback's hook that does not read its `batch`. It may get None, if nobody else needs the batch."""
+    vars(hook)["ignores_batch"] = True
+    return hook
 
 
 def logged_size(batch: Any) -> int:

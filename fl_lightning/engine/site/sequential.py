@@ -22,7 +22,13 @@ from fl_lightning.engine.module.first_layer import LayerWatch, Pass
 from fl_lightning.engine.module.guard import ModuleGuard
 from fl_lightning.engine.module.injection import Injected
 from fl_lightning.engine.module.local_state import STATE_KEY
-from fl_lightning.engine.module.optimizers import FreshOptimizers, configured_optimizer, fast_forward, step_schedulers
+from fl_lightning.engine.module.optimizers import (
+    FreshOptimizers,
+    configured_optimizer,
+    fast_forward,
+    quickened,
+    step_schedulers,
+)
 from fl_lightning.engine.module.snapshot import unchanged
 from fl_lightning.engine.module.stand_in import (
     StandInTrainer,
@@ -47,6 +53,7 @@ TRAINING_HOOKS = (
     "on_train_epoch_end",
     "on_train_end",
 )
+BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end")
 LOSS_SCALE = 2.0**10
 """Under fp16 each client starts its own scaler. torch's 2^16 would spend a short turn's steps on backing off."""
 
@@ -157,12 +164,16 @@ class _Fit:
 
     def __init__(self, owner: SequentialTrainer, module: LightningModule, turn: Turn, callbacks: Composition) -> None:
         self.module, self.host, self.model, self.own_hooks = module, owner.module, owner.model, owner.own_hooks
-        self.turn, self.callbacks, self.autocast = turn, callbacks, owner.precision.forward_context
+        self.turn, self.autocast = turn, owner.precision.forward_context
         scales = getattr(owner.precision, "scaler", None) is not None
         self.scaler = torch.amp.GradScaler(self.model.device.type, LOSS_SCALE) if scales else None
         self.prepare = partial(transferred, self.host, device=self.model.device, dtype=self.model.dtype)
         self.fresh_optimizers = owner.fresh_optimizers
         self.by_record = callbacks.needs(Capability.GRADIENTS)
+        self.hooks = {hook: callbacks.in_training(hook) for hook in TRAINING_HOOKS}
+        of_callbacks = (getattr(callback, hook) for hook in BATCH_HOOKS for callback in self.hooks[hook])
+        self.shows_batches = turn.capture is not None or not self.own_hooks.isdisjoint(BATCH_HOOKS)
+        self.shows_batches |= not all(getattr(hook, "ignores_batch", False) for hook in of_callbacks)
         self.watch: LayerWatch | None = None
         self.running: Pass = None
         self.trainer = StandInTrainer.for_work(
@@ -182,6 +193,8 @@ class _Fit:
             self.optimizer, trainer.lr_scheduler_configs = configured_optimizer(self.module)
             trainer.optimizers = [self.optimizer]
             self.turn.cleanup.callback(self.fresh_optimizers.restorer(self.optimizer, trainer.lr_scheduler_configs))
+            if self.by_record:
+                self.turn.cleanup.enter_context(quickened(self.optimizer))
             fast_forward(self.host, trainer)
             self.module.zero_grad()
             try:
@@ -216,7 +229,8 @@ class _Fit:
         self.turn.batch_is_empty = not len(positions)
         self.trainer.skip_backward = self.trainer.skip_step = False
         batch = self._load(positions if len(positions) else positions.new_zeros(1))
-        self.trainer.examples, self.running = logged_size(batch), "records"
+        self.trainer.examples = max(len(positions), 1) if batch is None else logged_size(batch)
+        self.running = "records"
         self._call("on_train_batch_start", batch, index)
         self.running = "batch"
         if self.watch is not None and len(positions):
@@ -236,6 +250,7 @@ class _Fit:
         self._call("on_train_batch_end", self.output, batch, index)
 
     def _load(self, positions: Tensor) -> Any:
+        """None for a batch that is put together only if the module's own pass should need it."""
         if not self.by_record:
             return self.prepare(self.turn.data.batch(positions))
         samples, patients = self.turn.data.fetch(positions), self.turn.batching.patients
@@ -244,11 +259,13 @@ class _Fit:
         if self.watch is not None and not self.turn.batch_is_empty:
             records = self.watch.following(records, positions)
         self.turn.batch_records = records
-        return self.prepare(samples.whole())
+        return None if records.in_rows and not self.shows_batches else self.prepare(samples.whole())
 
     def _gradients(self, batch: Any, index: int) -> Tensor | None:
         loss = None
         if not (self.trainer.skip_step or self.turn.batch_is_empty):
+            if batch is None and (records := self.turn.batch_records) is not None:
+                batch = self.prepare(records.samples.whole())
             with self.autocast():
                 self.output = call_step(self.module.training_step, batch, index)
             loss = loss_of(self.output)
@@ -275,7 +292,7 @@ class _Fit:
             self.scaler.unscale_(self.optimizer)
 
     def _call(self, hook: str, *arguments: Any) -> None:
-        for callback in self.callbacks.in_training(hook):
+        for callback in self.hooks[hook]:
             getattr(callback, hook)(self.trainer, self.module, *arguments)
         if hook in self.own_hooks:
             if self.by_record and self.turn.guard is not None:

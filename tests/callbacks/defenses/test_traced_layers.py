@@ -9,9 +9,11 @@ from torch import nn
 from torch.utils.data import TensorDataset
 from user_networks import CLASSES, Net
 
+from fl_lightning import FederatedData, Federation
 from fl_lightning.callbacks import DPSGD
 from fl_lightning.engine.accelerate import layer_clipping
-from fl_lightning.engine.accelerate.tracing import recordings as recordings_module
+from fl_lightning.engine.accelerate.tracing import frozen_head, recordings as recordings_module
+from fl_lightning.engine.data.samples import ArraySamples
 from fl_lightning.engine.gradients import clipping, layer_terms, route_check
 from fl_lightning.engine.gradients.sample_gradients import SampleGradients
 from fl_lightning.engine.site import sequential
@@ -170,7 +172,7 @@ def test_only_the_weights_of_normalization_are_copied_for_each_record(kind, copi
 
 
 def test_records_that_go_through_one_at_a_time_give_the_same_sum(left_out, monkeypatch):
-    monkeypatch.setattr(layer_clipping.LayerClipper, "_records_at_once", lambda *_: 1)
+    monkeypatch.setattr(layer_clipping.LayerClipper, "passes_for", lambda _, records: records)
     assert error_against_loop(WideUNet, records_of(WideUNet), "federation") < 1e-4
     assert left_out == [[], []]
 
@@ -193,6 +195,74 @@ def test_a_tied_matrixs_norms_are_those_of_its_gradients(seed):
     term, factors = layer_terms.tied_term(torch.zeros(7, 6), *(own for use in uses for own in use)), torch.rand(3)
     torch.testing.assert_close(term.squared_norms.float(), gradients.square().sum((1, 2)))
     torch.testing.assert_close(term.weighted_sum(factors), (factors[:, None, None] * gradients).sum(0))
+
+
+class FrozenHead(Net):
+    """An adapter under a frozen output layer, whose words fill several blocks. It logs an accuracy too."""
+
+    shape, words = (4, 6), 50
+
+    def build(self):
+        self.adapter, self.out = nn.Linear(6, 8), nn.Linear(8, self.words).requires_grad_(False)
+        self.out.weight.data *= 40
+
+    def training_step(self, batch, batch_idx):
+        logits, labels = self.out(self.adapter(batch[0])), batch[1]
+        self.log("accuracy", (logits.argmax(2) == labels).float().mean())
+        return self.loss(logits, labels)
+
+    @classmethod
+    def examples(cls, count):
+        labels = torch.arange(4 * count).view(count, 4) * 7 % 30 + 20
+        return super().examples(count)[0], labels.masked_fill(labels % 5 == 0, -100)
+
+
+HEAD_LOSSES = {
+    "flat": (True, lambda logits, y: F.cross_entropy(logits.view(-1, 50), y.view(-1))),
+    "shifted": (True, lambda logits, y: F.cross_entropy(logits[:, :-1].flatten(0, 1), y[:, 1:].flatten())),
+    "transposed": (True, lambda logits, y: F.cross_entropy(logits.transpose(1, 2), y, reduction="none").mean()),
+    "summed": (True, lambda logits, y: F.cross_entropy(logits.flatten(0, 1), y.flatten(), reduction="sum")),
+    "some words": (False, lambda logits, y: F.cross_entropy(logits[..., 1:].flatten(0, 1), y.flatten() % 29 + 20)),
+    "scrambled": (False, lambda logits, y: F.cross_entropy(logits.view(-1, 50, 4), y % 29 + 20)),
+    "smoothed": (False, lambda logits, y: F.cross_entropy(logits.flatten(0, 1), y.flatten(), label_smoothing=0.1)),
+}
+
+
+@pytest.mark.parametrize("name", HEAD_LOSSES)
+def test_a_frozen_output_layer_and_its_loss_go_a_block_of_words_at_a_time(name, left_out, monkeypatch):
+    (is_joined, loss), joined, apply = HEAD_LOSSES[name], [], frozen_head._HeadAndLoss.apply
+    monkeypatch.setattr(frozen_head, "FEWEST_WORDS", 32)
+    monkeypatch.setattr(frozen_head, "WORDS_AT_ONCE", 16)
+    monkeypatch.setattr(frozen_head._HeadAndLoss, "apply", lambda *own: joined.append(1) or apply(*own))
+
+    make = type("Own", (FrozenHead,), {"loss": staticmethod(loss)})
+    assert error_against_loop(make, records_of(FrozenHead), "federation") < 1e-4
+    assert left_out == [[], []]
+    assert bool(joined) is is_joined
+
+
+@pytest.mark.parametrize("scale", [1, 1e4])
+def test_the_loss_by_blocks_of_words_is_torchs(scale, monkeypatch):
+    monkeypatch.setattr(frozen_head, "WORDS_AT_ONCE", 16)
+    x, weight, bias = (
+        torch.randn(30, 8).double().requires_grad_(),
+        torch.randn(50, 8).double(),
+        torch.randn(50).double(),
+    )
+    bias[:20], words = -torch.inf, torch.arange(20, 50)
+    found = frozen_head._HeadAndLoss.apply(x * scale, weight, bias, words)
+    expected = F.cross_entropy(F.linear(x * scale, weight, bias), words, reduction="none")
+    torch.testing.assert_close(*((own, torch.autograd.grad(own.square().sum(), x)) for own in (found, expected)))
+
+
+@pytest.mark.parametrize("kind", [networks.LeNet, networks.Residual])
+def test_stored_pixels_give_the_update_of_scaled_ones(kind, left_out):
+    pixels, labels = torch.randint(256, (6, *kind.shape), dtype=torch.uint8), torch.arange(6) % CLASSES
+    module, wanted = kind(), by_loop(kind(), list(zip(pixels / 127.5 - 1, labels, strict=True)))
+    start, data = parameters(module), FederatedData(clients=[ArraySamples.of(pixels, labels)])
+    Federation(rounds=1, steps=2, batch_size=6, callbacks=[DPSGD(noise_multiplier=0, clip=CLIP)]).fit(module, data)
+    assert (parameters(module) - wanted).norm() < 1e-4 * (wanted - start).norm()
+    assert left_out == [[], []]
 
 
 def test_frozen_layers_take_no_part(left_out):
@@ -316,6 +386,51 @@ def test_dropout_draws_a_mask_for_each_record(left_out):
     moved = clipped_sum(Drops, [(torch.full((6,), 9.0), torch.tensor(0))] * 8)
     assert CLIP < moved.norm() < 0.99 * 8 * CLIP
     assert left_out == [[]]
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [lambda x: F.dropout(x, 0.5), lambda x: x + torch.randn_like(x), lambda x: torch.poisson(9 * x.abs())],
+    ids=["dropout", "another route", "nothing for zeros"],
+)
+def test_a_seed_that_the_module_sets_does_not_decide_what_a_private_step_draws(draw):
+    class Seeds(Net):
+        def on_train_epoch_start(self):
+            torch.manual_seed(0)
+
+        def forward(self, x):
+            return super().forward(draw(x))
+
+    def trained(records):
+        work = {"rounds": 1, "steps": 3, "batch_size": records, "secure_noise": True}
+        return parameters(fit(DPSGD(noise_multiplier=1e-6), module=Seeds(), data=[data], **work)[0])
+
+    for records in (1, 4):
+        data = TensorDataset(*Net.examples(records))
+        assert (trained(records) - trained(records)).norm() > 1e-4
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_adam_takes_the_same_steps_by_its_fused_kernel_and_is_left_as_it_was(kind):
+    def trained(**options):
+        module = Net()
+        optimizer = kind(module.parameters(), lr=0.01, weight_decay=0.1, amsgrad=True, **options)
+        module.configure_optimizers = lambda: optimizer
+        return by_product(module, records_of(Net), "federation", steps=3), optimizer.param_groups[0]["fused"]
+
+    (found, fused), (expected, _) = trained(), trained(foreach=False)
+    torch.testing.assert_close(found, expected)
+    assert fused is None
+
+
+def test_a_hook_that_takes_the_place_of_dp_sgds_gets_the_batch():
+    class Looks(DPSGD):
+        def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
+            sizes.append(len(batch[0]))
+
+    sizes = []
+    fit(Looks(noise_multiplier=1), module=Net(), data=[TensorDataset(*Net.examples(6))], rounds=1)
+    assert sizes == [6]
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])

@@ -5,6 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fl_lightning.engine.accelerate.kernels import conv_pool
+from fl_lightning.engine.data.samples import scaled
+
 
 def count(*tensors: Tensor | None) -> int:
     """The copies. Some of the tensors may be shared by them all."""
@@ -48,3 +51,13 @@ def lies_as_channels(x: Tensor) -> bool:
 
 def lies_channels_last(x: Tensor) -> bool:
     return x.ndim > 4 and x.stride(2) == 1 and x.shape[2] > 1
+
+
+def scaled_channels_last(inputs: Tensor) -> Tensor:
+    """Stored pixels as floats in [-1, 1], and any other inputs as they are."""
+    if inputs.dtype != torch.uint8 or inputs.ndim != 5:
+        return scaled(inputs)
+    if inputs.is_cpu and conv_pool.kernel() is not None:
+        return conv_pool.scaled_pixels(inputs)
+    # Pixels are reordered before they are scaled, while they take a quarter of the memory.
+    return scaled(torch.stack(inputs.unbind(2), dim=-1).movedim(-1, 2))

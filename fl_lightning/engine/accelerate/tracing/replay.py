@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fl_lightning.engine.accelerate.tracing.frozen_head import head_and_loss
 from fl_lightning.engine.accelerate.tracing.fusion import fused, fused_conv_pool
 from fl_lightning.engine.accelerate.tracing.rules import RESHAPES, rule_for
 from fl_lightning.engine.accelerate.tracing.tape import Call, Symbol, Tape, found_in, replaced
 from fl_lightning.engine.accelerate.tracing.tracer import dropout_mask
 
 VIEWS = RESHAPES | {"t", "transpose", "permute", "__get__"}
+DRAWS_BY_THE_DATA = {"poisson", "binomial", "rrelu", "_standard_gamma", "_sample_dirichlet"}
 
 Tap = Callable[[Call, list[Any]], None]
 """Is shown each call once it is made, with the values of the symbols that are still in use."""
@@ -31,13 +33,15 @@ class Replay:
         _keep_freed_memory()
         self.readers = self.tape.readers()
         self.has_dropout = any(call.function is dropout_mask for call in tape.calls)
+        self.may_draw = self.has_dropout or any(map(_is_random, tape.calls))
         last_reader = {symbol: readers[-1] for symbol, readers in self.readers.items()}
         self._used_up = {call: [own for own in call.reads if last_reader[own] is call] for call in self.tape.calls}
         self._rules = [
-            call.function if call.function is fused_conv_pool else rule_for(call) for call in self.tape.calls
+            call.function if call.function in (fused_conv_pool, head_and_loss) else rule_for(call)
+            for call in self.tape.calls
         ]
 
-    @property
+    @functools.cached_property
     def activations(self) -> int:
         """About as many values as one copy's step holds for its backward pass."""
         calls = (call for call in self.tape.calls if getattr(call.function, "__name__", "") not in VIEWS)
@@ -94,6 +98,11 @@ class Replay:
 def _keep_freed_memory() -> None:
     """Until glibc has seen a large block freed, it gives memory back at every step and pays page faults for it."""
     torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
+
+def _is_random(call: Call) -> bool:
+    """Recording refuses a step that draws, but such a call as `poisson` draws nothing for a batch of zeros."""
+    return getattr(call.function, "__name__", "") in DRAWS_BY_THE_DATA
 
 
 def _value_of(argument: Any, values: list[Any]) -> Any:

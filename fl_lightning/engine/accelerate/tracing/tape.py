@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -89,6 +89,15 @@ class Tape:
         for symbol in self.outputs:
             readers.setdefault(symbol, []).append(None)
         return readers
+
+    def without_unread_calls(self) -> "Tape":
+        """Only those that an output depends on."""
+        needed, kept = set(self.outputs), []
+        for call in reversed(self.calls):
+            if not needed.isdisjoint(call.results):
+                needed.update(call.reads)
+                kept.append(call)
+        return replace(self, calls=kept[::-1])
 
 
 class Placeholder:

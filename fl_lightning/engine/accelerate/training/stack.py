@@ -12,14 +12,15 @@ import torch.nn.functional as F
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from fl_lightning.engine.accelerate.kernels import conv_pool, products
+from fl_lightning.engine.accelerate.kernels import products
+from fl_lightning.engine.accelerate.tracing.layouts import scaled_channels_last
 from fl_lightning.engine.accelerate.tracing.replay import Replay
 from fl_lightning.engine.accelerate.tracing.step import TracedStep
 from fl_lightning.engine.accelerate.tracing.tape import Symbol
 from fl_lightning.engine.accelerate.training.feed import Batch, side_by_side
 from fl_lightning.engine.accelerate.training.optimizer import Recipe, StackedOptimizer
 from fl_lightning.engine.api.views import Turn
-from fl_lightning.engine.data.samples import ArraySamples, scaled
+from fl_lightning.engine.data.samples import ArraySamples
 from fl_lightning.engine.module.stand_in import StandInTrainer
 
 _METRICS_IN_USE = threading.Lock()
@@ -95,7 +96,7 @@ class Stack:
         step, state = works[0].steps[number], self._rows_of_state(rows)
         batch = side_by_side([work.batches[number] for work in works])
         if isinstance(works[0].turn.data, ArraySamples) and not step.replay.takes_pixels(step.replay.tape.batch[0]):
-            batch[0] = _scaled_channels_last(batch[0].to(self.device))
+            batch[0] = scaled_channels_last(batch[0].to(self.device))
         batch = [
             _placed(tensor, symbol, self.device) for tensor, symbol in zip(batch, step.replay.tape.batch, strict=True)
         ]
@@ -155,15 +156,6 @@ def _laid_out(view: Tensor, symbol: Symbol, replay: Replay) -> Tensor:
     elif functions == {F.conv2d} and view.ndim == 5:
         order = [0, 3, 4, 2, 1] if products.fits(view, view) else [0, 1, 3, 4, 2]
     return torch.empty_permuted(view.shape, order, dtype=view.dtype, device=view.device).copy_(view)
-
-
-def _scaled_channels_last(inputs: Tensor) -> Tensor:
-    if inputs.dtype != torch.uint8 or inputs.ndim != 5:
-        return scaled(inputs)
-    if inputs.is_cpu and conv_pool.kernel() is not None:
-        return conv_pool.scaled_pixels(inputs)
-    # Pixels are reordered before they are scaled, while they take a quarter of the memory.
-    return scaled(torch.stack(inputs.unbind(2), dim=-1).movedim(-1, 2))
 
 
 def _placed(tensor: Tensor, symbol: Symbol, device: torch.device) -> Tensor:
