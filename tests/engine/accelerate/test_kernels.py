@@ -45,7 +45,7 @@ def test_a_convolution_equals_torchs_on_any_shape(seed, always_by_kernel):
     rng, axes = random.Random(seed), range(2 if seed % 3 else 3)
     copies, channels, outputs = rng.randint(1, 3), *(rng.randint(1, most) * products.LANES for most in (2, 5))
     size, stride, dilation, padding = ([rng.randint(least, 3) for _ in axes] for least in (1, 1, 1, 0))
-    shape = rng.choice([1, copies]), rng.randint(1, 5), channels, *(rng.randint(7, 10) for _ in axes)
+    shape = rng.choice([1, copies]), rng.randint(1, 13 - 3 * len(axes)), channels, *(rng.randint(7, 10) for _ in axes)
     images = in_any_layout(rng, shape)
     weight = torch.randn(rng.choice([1, copies]), outputs, channels, *size)
     tensors = [tensor.requires_grad_() for tensor in (images, weight, torch.randn(rng.choice([1, copies]), outputs))]
@@ -131,3 +131,15 @@ def test_a_record_that_is_not_finite_spoils_no_other(seed):
 
     for clean, beside_poison in zip(results(1.0), results(torch.nan), strict=True):
         assert torch.equal(clean[others], beside_poison[others])
+
+
+@needs_products
+def test_images_with_other_channels_than_the_weights_are_refused(always_by_kernel):
+    with pytest.raises(RuntimeError, match="do not fit together"):
+        rules.conv2d(torch.ones(1, 2, 32, 5, 5), torch.ones(1, 16, 16, 3, 3))
+
+
+@needs_products
+def test_a_kernel_that_is_larger_than_its_images_is_refused(always_by_kernel):
+    with pytest.raises(RuntimeError, match="larger than its input"):
+        rules.conv2d(torch.ones(1, 2, 16, 2, 5), torch.ones(1, 16, 16, 3, 3))

@@ -5,8 +5,9 @@ It needs AVX2 or AVX-512. Images are (K, B, *sides, C) here, and a weight is (K,
 
 import ctypes
 import functools
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,8 @@ INSTRUCTIONS = torch.backends.cpu.get_cpu_capability().lower()
 LANES = 16 if INSTRUCTIONS == "avx512" else 8
 MOST_WEIGHTS = 2**16
 """With more in a layer, torch's kernels are as fast."""
+GROUP_POSITIONS = 192
+"""Images are taken in groups with about so many outputs' positions, which fill whole tiles and stay in the cache."""
 
 
 class Window(NamedTuple):
@@ -34,25 +37,27 @@ class Window(NamedTuple):
         given = ((option,) if isinstance(option, int) else tuple(option) for option in options)
         return cls(tuple(size), *(option * (len(size) // len(option)) for option in given))
 
-    def positions(self, padded: Sequence[int]) -> tuple[int, ...]:
-        """The output's sides."""
-        sides = zip(padded[2:-1], self.size, self.stride, self.dilation, strict=True)
+    def out_sides(self, padded_sides: Sequence[int]) -> tuple[int, ...]:
+        sides = zip(padded_sides, self.size, self.stride, self.dilation, strict=True)
         return tuple((side - (size - 1) * dilation - 1) // stride + 1 for side, size, stride, dilation in sides)
 
 
-def kernel() -> Callable | None:
-    return getattr(compiled("products"), f"multiply_{INSTRUCTIONS}", None)
+def kernel() -> ctypes.CDLL | None:
+    return compiled("products") if INSTRUCTIONS in ("avx2", "avx512") else None
 
 
 def fits(x: Tensor, weight: Tensor) -> bool:
     """Whether the kernel can take a layer with this input and the weights (K, O, C, *size), and would be faster."""
-    # With AVX2, torch is as fast on one weight for all, but for a single volume, which it takes by a slow route.
-    gains = INSTRUCTIONS == "avx512" or len(weight) > 1
-    if weight.ndim == 6:
-        gains = len(weight) > 1 or x.shape[:2].numel() == 1
     outputs, channels = weight.shape[1:3]
     has_shape = weight.shape[1:].numel() <= MOST_WEIGHTS and not (x.requires_grad and channels % LANES)
-    return gains and has_shape and fits_weight_gradients(x, outputs)
+    return (len(weight) > 1 or _gains_on_one_weight(x, weight)) and has_shape and fits_weight_gradients(x, outputs)
+
+
+def _gains_on_one_weight(x: Tensor, weight: Tensor) -> bool:
+    if weight.ndim == 6:
+        return x.shape[:2].numel() == 1  # torch takes a single volume by a slow route.
+    # With AVX2, torch is as fast on a linear layer, and on a convolution that it shares among threads.
+    return INSTRUCTIONS == "avx512" or (weight.ndim == 5 and torch.get_num_threads() == 1)
 
 
 def fits_weight_gradients(x: Tensor, outputs: int) -> bool:
@@ -65,122 +70,112 @@ def convolve(images: Tensor, weight: Tensor, bias: Tensor | None, window: Window
 
 def weight_gradients(images: Tensor, of_outputs: Tensor, window: Window) -> Tensor:
     """Each copy's own, from its images and the gradient (K, B, *sides, O) at its output."""
-    return _of_weight(_padded(images, window), _in_rows(of_outputs), window)
+    layer = _Layer(images.shape, of_outputs.shape[-1], window)
+    return layer.of_weights(_dense(images), of_outputs.contiguous(), None)
 
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, images: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Tensor:
-        padded, weight, outputs = _padded(images, window), weight.contiguous(), weight.shape[-1]
-        positions, taps = _tables(padded.shape[1:], padded.stride()[1:], window)
-        out = _empty((*padded.shape[:2], *window.positions(padded.shape), outputs), interleaved=len(weight) > 1)
-        bias = None if bias is None else bias.contiguous()
-        rows = _steps(len(positions), outputs * len(weight))
-        _multiply(padded, positions, taps, weight.flatten(1, -2), out, rows, _steps(outputs // LANES, LANES), bias)
-        ctx.save_for_backward(padded, weight)
-        ctx.window, ctx.biases = window, 0 if bias is None else len(bias)
-        return out
+        ctx.layer, ctx.bias_shape = _Layer(images.shape, weight.shape[-1], window), None if bias is None else bias.shape
+        images, ctx.weight_shape, weight = _dense(images), weight.shape, _dense(weight)
+        ctx.save_for_backward(images, weight)
+        return ctx.layer.forward(images, weight, None if bias is None else _dense(bias))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None, None]:
-        (padded, weight), window, rows = ctx.saved_tensors, ctx.window, _in_rows(gradient)
+        (images, weight), gradient = ctx.saved_tensors, gradient.contiguous()
         for_images, for_weight, for_bias, _ = ctx.needs_input_grad
+        of_weight = of_bias = None
+        if for_weight or for_bias:
+            of_bias = gradient.new_empty(gradient.shape[0], gradient.shape[-1]) if for_bias else None
+            of_weight = ctx.layer.of_weights(images, gradient, of_bias).sum_to_size(ctx.weight_shape)
         return (
-            _of_images(padded, weight, rows, window) if for_images else None,
-            _of_weight(padded, rows, window).sum_to_size(weight.shape) if for_weight else None,
-            rows.sum(1).sum_to_size(ctx.biases, rows.shape[2]) if for_bias else None,
+            ctx.layer.of_images(weight, gradient) if for_images else None,
+            of_weight,
+            None if of_bias is None else of_bias.sum_to_size(ctx.bias_shape),
             None,
         )
 
 
-def _of_weight(padded: Tensor, rows: Tensor, window: Window) -> Tensor:
-    (positions, taps), outputs = _tables(padded.shape[1:], padded.stride()[1:], window), rows.shape[2]
-    out = padded.new_empty(len(padded), *window.size, padded.shape[-1], outputs)
-    _multiply(padded, taps, positions, rows, out, _steps(len(taps), outputs), _steps(outputs // LANES, LANES))
-    return out
+def _dense(tensor: Tensor) -> Tensor:
+    """Contiguous, and only once where the copies share it."""
+    return (tensor[:1] if tensor.stride(0) == 0 else tensor).contiguous()
 
 
-def _of_images(padded: Tensor, weight: Tensor, rows: Tensor, window: Window) -> Tensor:
-    out, overlaps = _empty(padded.shape, interleaved=_is_interleaved(padded)), window != Window()
-    positions, taps = _tables(out.shape[1:], out.stride()[1:], window)
-    transposed, columns = weight.flatten(1, -2).mT.contiguous(), taps[::LANES].contiguous()
-    left = rows, _steps(rows.shape[1], rows.stride(1)), _steps(rows.shape[2], 1)
-    _multiply(*left, transposed, out.zero_() if overlaps else out, positions, columns, adds=overlaps)
-    return _inside(out, window)
+class _Layer:
+    """The kernel's three functions for images of one shape. All their tensors are contiguous."""
+
+    def __init__(self, shape: torch.Size, outputs: int, window: Window) -> None:
+        self.shape, self.outputs, self.tables = shape, outputs, _tables(shape[1:], window)
+        self.out_shape = *shape[:2], *self.tables.out_sides, outputs
+        self.weight_shape = shape[0], *window.size, shape[-1], outputs
+
+    def forward(self, images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        steps = self._step(images, self.shape), self._step(weight, self.weight_shape)
+        out, bias_step = images.new_empty(self.out_shape), 0 if bias is None else self._step(bias, (0, self.outputs))
+        self._call("forward", (*steps, bias_step), images, weight, bias, out)
+        return out
+
+    def of_weights(self, images: Tensor, gradient: Tensor, of_bias: Tensor | None) -> Tensor:
+        out = images.new_empty(self.weight_shape)
+        self._check_gradient(gradient)
+        self._call("of_weights", (self._step(images, self.shape), 0, 0), images, gradient, out, of_bias)
+        return out
+
+    def of_images(self, weight: Tensor, gradient: Tensor) -> Tensor:
+        out, transposed = gradient.new_empty(self.shape), weight.flatten(1, -2).mT.contiguous()
+        self._check_gradient(gradient)
+        self._call("of_images", (0, self._step(weight, self.weight_shape), 0), transposed, gradient, out)
+        return out
+
+    def _step(self, tensor: Tensor, shape: Sequence[int]) -> int:
+        """From one copy's values to the next. The kernel would read past the end of a tensor of another shape."""
+        if tensor.dtype != torch.float32 or tensor.shape[1:] != shape[1:] or tensor.shape[0] not in (1, self.shape[0]):
+            raise RuntimeError("the tensors of a convolution do not fit together")
+        return tensor.stride(0) if tensor.shape[0] > 1 else 0
+
+    def _check_gradient(self, gradient: Tensor) -> None:
+        if gradient.dtype != torch.float32 or gradient.shape != self.out_shape:
+            raise RuntimeError("a gradient does not fit its convolution")
+
+    def _call(self, name: str, steps: tuple[int, int, int], *tensors: Tensor | None) -> None:
+        """Fills the kernel's `Layer`."""
+        tables, (copies, batch, *sides, channels) = self.tables, self.shape
+        padded = torch.zeros(tables.group * tables.padded_size, dtype=torch.float32, device="cpu")
+        fields = [copies, batch, tables.group, math.prod(sides[:-1]), sides[-1] * channels, tables.padded_size]
+        fields += [math.prod(tables.out_sides), tables.taps.numel(), self.outputs, *steps]
+        fields += [own.data_ptr() for own in (tables.lines, tables.windows, tables.taps, padded)]
+        pointers = (ctypes.c_void_p(None if tensor is None else tensor.data_ptr()) for tensor in tensors)
+        getattr(kernel(), f"{name}_{INSTRUCTIONS}")((ctypes.c_int64 * len(fields))(*fields), *pointers)
 
 
-def _multiply(
-    left: Tensor,
-    left_rows: Tensor,
-    left_inner: Tensor,
-    right: Tensor,
-    out: Tensor,
-    out_rows: Tensor,
-    out_columns: Tensor,
-    bias: Tensor | None = None,
-    *,
-    adds: bool = False,
-) -> None:
-    """Fills the kernel's `Product`."""
-    tensors = left, right, bias, out, left_rows, left_inner, out_rows, out_columns
-    fits_together = right.shape[1:] == (len(left_inner), LANES * len(out_columns)) and len(left_rows) == len(out_rows)
-    if not fits_together or any(
-        x.dtype != torch.float32 or len(x) not in (1, len(out)) for x in tensors[:4] if x is not None
-    ):
-        raise RuntimeError("the factors of a product do not fit together")
-    fields = [len(out), len(left_rows), *right.shape[1:], adds, right.stride(1)]
-    fields += [x.stride(0) if x is not None and x.shape[0] > 1 else 0 for x in tensors[:4]]
-    fields += [0 if x is None else x.data_ptr() for x in tensors]
-    kernel()((ctypes.c_int64 * len(fields))(*fields))  # type: ignore[misc]
+class _Tables(NamedTuple):
+    """Offsets in a group of padded images: of each line, of each window, and of a window's values from its start."""
+
+    lines: Tensor
+    windows: Tensor
+    taps: Tensor
+    group: int
+    padded_size: int
+    out_sides: tuple[int, ...]
 
 
 @functools.lru_cache(maxsize=256)
-def _tables(shape: torch.Size, strides: tuple[int, ...], window: Window) -> tuple[Tensor, Tensor]:
-    """Where each window starts in one copy's padded images, and where each of a window's values lies from there."""
-    counts = shape[0], *window.positions((1, *shape))
-    moves, gaps = (map(operator.mul, strides[1:-1], steps) for steps in (window.stride, window.dilation))
-    return _grid(counts, (strides[0], *moves)), _grid((*window.size, shape[-1]), (*gaps, 1))
+def _tables(shape: torch.Size, window: Window) -> _Tables:
+    batch, *sides, channels = shape
+    padded = [side + 2 * margin for side, margin in zip(sides, window.padding, strict=True)]
+    out_sides = window.out_sides(padded)
+    if min(out_sides) < 1:
+        raise RuntimeError("a convolution's kernel is larger than its input")
+    size, *strides = (math.prod(padded[axis:]) * channels for axis in range(len(padded) + 1))
+    group = min(max(GROUP_POSITIONS // math.prod(out_sides), 1), batch)
+    moves, gaps = (map(operator.mul, strides, steps) for steps in (window.stride, window.dilation))
+    lines = _grid((group, *sides[:-1]), (size, *strides[:-1])) + sum(map(operator.mul, strides, window.padding))
+    windows, taps = _grid((group, *out_sides), (size, *moves)), _grid((*window.size, channels), (*gaps, 1))
+    return _Tables(lines, windows, taps, group, size, out_sides)
 
 
 def _grid(counts: Sequence[int], steps: Sequence[int]) -> Tensor:
-    return functools.reduce(lambda outer, inner: (outer[:, None] + inner).flatten(), map(_steps, counts, steps))
-
-
-@functools.lru_cache(maxsize=256)
-def _steps(count: int, step: int) -> Tensor:
-    return torch.arange(count, device="cpu") * step
-
-
-def _is_interleaved(images: Tensor) -> bool:
-    return images.shape[0] > 1 and images.stride(0) == images.shape[-1]
-
-
-def _empty(shape: Sequence[int], *, interleaved: bool) -> Tensor:
-    """Interleaved copies lie as the channels of one wider image, which is how torch's layers take a stack."""
-    *inner, channels = range(1, len(shape))
-    order = (*inner, 0, channels) if interleaved else (0, *inner, channels)
-    return torch.empty_permuted(shape, order, dtype=torch.float32, device="cpu")
-
-
-def _inside(padded: Tensor, window: Window) -> Tensor:
-    for axis, margin in enumerate(window.padding, 2):
-        padded = padded.narrow(axis, margin, padded.shape[axis] - 2 * margin)
-    return padded
-
-
-def _padded(images: Tensor, window: Window) -> Tensor:
-    if not any(window.padding) and images.stride(-1) == 1:
-        return images
-    sides = [side + 2 * margin for side, margin in zip(images.shape[2:-1], window.padding, strict=True)]
-    padded = _empty((*images.shape[:2], *sides, images.shape[-1]), interleaved=_is_interleaved(images))
-    for axis, margin in enumerate(window.padding, 2):
-        for start in (0, padded.shape[axis] - margin):
-            padded.narrow(axis, start, margin).zero_()
-    _inside(padded, window).copy_(images)
-    return padded
-
-
-def _in_rows(gradient: Tensor) -> Tensor:
-    """(K, positions, O), with each row in one piece."""
-    rows = gradient.flatten(1, -2)
-    return rows if rows.stride(2) == 1 else rows.contiguous()
+    axes = (torch.arange(count, device="cpu") * step for count, step in zip(counts, steps, strict=True))
+    return functools.reduce(lambda outer, inner: (outer[:, None] + inner).flatten(), axes)

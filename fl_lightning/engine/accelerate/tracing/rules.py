@@ -93,7 +93,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     outputs, inputs = weight.shape[1:]
     is_tall = input.numel() >= FEWEST_ROWS * inputs * len(weight)
     if is_tall and len(input) == count(input, weight, bias) and products.fits(input, weight):
-        rows = input.reshape(count(weight, bias), 1, -1, inputs)
+        rows = input.reshape(count(weight, bias), -1, 1, inputs)
         out = products.convolve(rows, weight.mT[:, None], bias, products.Window())
         return out.reshape(*input.shape[:-1], outputs)
     if count(weight, bias) == 1 and not (input.ndim == 3 and len(input) == 1):
@@ -128,8 +128,11 @@ def conv2d(
 
 def _convolved_by_kernel(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
     images = for_each(input, count(input, weight, bias)).movedim(2, -1)
-    window = products.Window.of(weight.shape[3:], *geometry)
-    return products.convolve(images, weight.movedim((1, 2), (-1, -2)), bias, window).movedim(-1, 2)
+    window, leading = products.Window.of(weight.shape[3:], *geometry), images.shape[:2]
+    if count(weight, bias) == 1:
+        images = images.flatten(0, 1)[None]
+    out = products.convolve(images, weight.movedim((1, 2), (-1, -2)), bias, window)
+    return out.view(*leading, *out.shape[2:]).movedim(-1, 2)
 
 
 def _as_one_batch(function: Callable, input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Any:
