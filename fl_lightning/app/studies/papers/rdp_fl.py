@@ -56,6 +56,7 @@ def tables() -> Iterator[ResultTable]:
     yield ResultTable("mechanisms", "Mechanisms on Medical MNIST, with the small CNN", rows, [EPSILON, score, ACCURACY])
 
     yield _as_published(score)
+    yield _controls()
 
 
 def _as_published(score: Heading) -> ResultTable:
@@ -78,3 +79,21 @@ def _as_published(score: Heading) -> ResultTable:
     return ResultTable(
         "as_published", "As published, with the VGG", rows, columns, "Paper, %", figures={"figure3": figure3}
     )
+
+
+def _controls() -> ResultTable:
+    """What the defence costs on CIFAR-10, and what the short local training does."""
+    undefended = ["callbacks.shuffle=null", "callbacks.adaptive_rdp=null"]
+    longer = ["federation.clients_per_round=10", "client.epochs=5"]
+    # By eq. 3, ten times alpha gives the mean of 10 updates the noise that the mean of 100 has.
+    same_noise = "callbacks.adaptive_rdp.alpha=20"
+    settings = {
+        "control": ("No defence, 1 epoch", undefended),
+        "control_5_epochs": ("No defence, 5 epochs, 10 clients a round", [*undefended, *longer]),
+        "paper_5_epochs": ("RDP-FL, 5 epochs, 10 clients a round", [same_noise, *longer]),
+    }
+    rows = [
+        Setting(f"vgg_cifar10_{name}", label, "papers/rdp_fl/cifar10_paper", ["federation.eval_every=5", *overrides])
+        for name, (label, overrides) in settings.items()
+    ]
+    return ResultTable("controls", "CIFAR-10 with the VGG: without a defence, and trained longer", rows, [ACCURACY], "")
