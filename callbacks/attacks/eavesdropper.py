@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, get_args
 
@@ -315,6 +315,7 @@ class Eavesdropper(SiteAttack):
             leaked="the model",
             measure="correlation of the tap's reading with the update",
             about_individuals=False,
+            needs_control=False,
         )
         if "leaks" in metrics:
             amount, floor = metrics.get("update_correlation"), metrics.get("update_correlation_floor")
@@ -329,9 +330,11 @@ class Eavesdropper(SiteAttack):
         else:
             yield result(verdict=fl.Verdict.FAILED, detail="it caught no message" if metrics else "no victim took part")
         if self.rebuild:
-            yield inputs_result(
+            inputs = inputs_result(
                 f"{self.key}_data", fl.Adversary.EAVESDROPPER, self._read_with, under("data/", metrics), "data/"
             )
+            # A tap that cannot read the update leaves nothing to invert, on any model.
+            yield replace(inputs, needs_control=bool(metrics.get("worst/leaks", True)))
 
     def state_dict(self) -> dict[str, Any]:
         tracks = {client: own.as_dict() for client, own in self.tracks.items()}

@@ -14,6 +14,7 @@ from fl_lightning.callbacks.attacks.text.model import TextModel
 from fl_lightning.callbacks.attacks.text.sentences import Sentence, longest_of, prefixes_in, with_last_tokens
 from fl_lightning.callbacks.attacks.text.spans import LayerUpdate, Span, is_noise
 from fl_lightning.callbacks.attacks.text.tokens import ROWS_AT_ONCE, TokenSearch, predicted_tokens
+from fl_lightning.callbacks.attacks.text.watching import as_rows
 
 MOST_LAYERS = 4
 """So many are tried for the tokens' order."""
@@ -89,6 +90,7 @@ class TextReader:
         """The update and the weights of all that gets the layer's inputs, as (inputs, outputs) on the CPU."""
 
         def joined(parts: list[Tensor]) -> Tensor:
+            parts = [as_rows(part).flatten(0, -2) for part in parts]
             turned = [part.T if first else part for part, first in zip(parts, layer.trained.values(), strict=True)]
             return torch.cat(turned, dim=1).cpu().double()
 

@@ -15,6 +15,7 @@ PRODUCTS: dict[Any, tuple[int, int]] = {
     **dict.fromkeys((torch.mm, torch.matmul, Tensor.matmul, Tensor.__matmul__), (0, 1)),
 }
 """Where each function has its inputs and its weight among its arguments."""
+CONVOLUTIONS = (torch.conv1d, torch.conv2d)
 RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
@@ -62,21 +63,26 @@ class Watch(TorchFunctionMode):
         super().__init__()
         self.on_lookup, self.on_product = on_lookup, on_product
         # By address, since a product may take a transposed view of its weight.
-        self.names = {_address(tensor): name for name, tensor in module.named_parameters() if tensor.ndim == 2}
+        self.names = {_address(tensor): name for name, tensor in module.named_parameters() if tensor.ndim >= 2}
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs, result = kwargs or {}, None
         if func is F.embedding:
             result = self._lookup(args[0], args[1], kwargs.get("padding_idx"))
-        elif func is Tensor.__getitem__ and _are_row_numbers(args[1]) and _address(args[0]) in self.names:
+        elif func is Tensor.__getitem__ and _are_row_numbers(args[1]) and self._is_table(args[0]):
             result = self._lookup(args[1], args[0], None)
         elif func is torch.sort and len(args) == 1:
             kwargs["stable"] = True  # Packing sorts texts by length, and those of one length must keep their order.
         elif func in RECURRENT:
             self._recurrence(args)
+        elif func in CONVOLUTIONS and len(args) > 1:
+            self._convolution(*args[:2])
         elif func in PRODUCTS and len(args) > PRODUCTS[func][1]:
             result = self._product(func, args, kwargs)
         return func(*args, **kwargs) if result is None else result
+
+    def _is_table(self, tensor: Tensor) -> bool:
+        return tensor.ndim == 2 and _address(tensor) in self.names
 
     def _lookup(self, rows: Tensor, table: Tensor, padding: int | None) -> Tensor | None:
         if rows.numel() and rows.max() >= len(table):
@@ -90,6 +96,13 @@ class Watch(TorchFunctionMode):
         if (name := self.names.get(_address(weights[0]))) is not None:
             self.on_product(Product(name, True, args[0], None))
 
+    def _convolution(self, inputs: Tensor, weight: Tensor) -> None:
+        """Each place in a kernel is a linear layer of its own, on the rows of the tokens that pass under it."""
+        if (name := self.names.get(_address(weight))) is None or inputs.ndim != weight.ndim:
+            return
+        if (rows := as_rows(inputs)).shape[-1] == as_rows(weight).shape[-1]:
+            self.on_product(Product(name, True, rows, None))
+
     def _product(self, func: Any, args: tuple, kwargs: dict) -> Tensor | None:
         place, weight = PRODUCTS[func][0], args[PRODUCTS[func][1]]
         if weight is None or weight.ndim != 2 or (name := self.names.get(_address(weight))) is None:
@@ -101,6 +114,11 @@ class Watch(TorchFunctionMode):
 
         outputs_first = (func is F.linear or is_attention) == weight.is_contiguous()
         return self.on_product(Product(name, outputs_first, args[place], None if is_attention else apply))
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """A weight, or a convolution's inputs, with a token's features last. A 2-D convolution has them as its width."""
+    return tensor.mT if tensor.ndim == 3 else tensor
 
 
 def _are_row_numbers(index: Any) -> bool:

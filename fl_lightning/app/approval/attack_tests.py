@@ -127,9 +127,10 @@ class Attempt:
 
     @property
     def unprotected(self) -> str:
-        if self.control is None or not _ran(self.control):
+        if self.control is None or not self.control.is_scored:
             return "Not tested"
-        return f"{words.capitalized(self.control.verdict.word)}: {_shown(self.control, self.control.amount)}"
+        outcome = "Leaks" if self.control.verdict is Verdict.LEAKS else "Finds nothing"
+        return f"{outcome}: {_shown(self.control, self.control.amount)}"
 
 
 @dataclass(frozen=True)
@@ -154,8 +155,9 @@ class Test:
     @property
     def is_weak(self) -> bool:
         """Whether its attacks fail without protection too, so that their failure is not the protection's doing."""
-        controls = [one.control.verdict for one in self.attempts if one.control and one.control.about_individuals]
-        return self.ran and not self.leaks and Verdict.NOT_BROKEN in controls and Verdict.LEAKS not in controls
+        controls = [one.control for one in self.attempts if one.control and one.control.about_individuals]
+        verdicts = {control.verdict for control in controls if control.is_scored}
+        return self.ran and not self.leaks and bool(verdicts) and Verdict.LEAKS not in verdicts
 
     @property
     def outcome(self) -> str:

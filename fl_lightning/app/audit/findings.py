@@ -77,6 +77,8 @@ def run_rows(
         narrowed = {column.attack for name, column in columns.items() if name in only}
         columns = {name: column for name, column in columns.items() if name in only or column.attack not in narrowed}
     seeds = {setup.name: seed_summaries(setup, results, columns) for setup in setups}
+    undefended = evidence.over_seeds(seeds["none"])
+    seeds = {name: [evidence.beside_controls(seed, undefended) for seed in own] for name, own in seeds.items()}
     summaries = {name: evidence.over_seeds(own) for name, own in seeds.items()}
     rows = [row_of(s, seeds[s.name], summaries[s.name], summaries["none"], columns) for s in setups]
     return Findings(root=runner.root, rows=rows, summaries=summaries, columns=columns, results=results)

@@ -17,6 +17,7 @@ OF_EVERY_RUN = (
     "comm/downlink_bytes",
     "cohort/size",
     "cohort/dropped",
+    "cohort/only_noise",
     "time/round_seconds",
     "round",
 )

@@ -14,6 +14,7 @@ from fl_lightning.engine.data.batches import inputs_of
 from fl_lightning.engine.data.samples import Samples
 from fl_lightning.engine.module.copying import copy_of
 from fl_lightning.engine.module.stand_in import StandInTrainer, call_step, loss_of, transferred
+from fl_lightning.engine.server.noise import is_noise
 
 MOST_SPANNING, FEWEST_VALUES = 256, 8
 TOLERANCE = 2e-3
@@ -137,7 +138,7 @@ class Explainer:
         cosine, direction = self._best_direction(step, gradient)
         descent = self._descent(step)
         rest = descent - direction * (direction @ descent) / direction.square().sum().clamp(min=1e-300)
-        if cosine >= EXACT or self._is_noise(rest):
+        if cosine >= EXACT or is_noise(rest, self.model.layout.parameters):
             return True
         # The first layer says nothing of the labels, and wrong ones turn the gradient away.
         return cosine > 0.5 and (scale := self.scale(step, samples)) is not None and scale.is_identity
@@ -149,18 +150,6 @@ class Explainer:
 
     def _descent(self, step: Step) -> Tensor:
         return (step.before - step.after)[: self.model.layout.trained_size].double()
-
-    def _is_noise(self, vector: Tensor) -> bool:
-        """Whether no layer has a direction that stands out of independent values (Davidson and Szarek 2001)."""
-        shapes, telling = [shape for _, shape in self.model.layout.parameters], False
-        for part, shape in zip(vector.split([math.prod(shape) for shape in shapes]), shapes, strict=True):
-            if len(shape) > 1:
-                matrix = part.view(shape[0], -1)[:512, :4096]
-                edge = 1.02 * sum(map(math.sqrt, matrix.shape)) + 4
-                if torch.linalg.matrix_norm(matrix, 2) > edge * matrix.square().mean().sqrt():
-                    return False
-                telling |= math.sqrt(matrix.numel()) > 1.5 * edge and bool(matrix.any())
-        return telling
 
     def _gradient(self, step: Step, samples: Samples, prepare: Prepare | None) -> Tensor | None:
         # The gradient halfway along the update stands in for the mean of several steps.

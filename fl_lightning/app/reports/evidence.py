@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fl_lightning.engine.api.results import REFUTED, Adversary, AttackResult, Verdict
+from fl_lightning.engine.api.results import BUT, REFUTED, Adversary, AttackResult, Verdict
 from fl_lightning.errors import RunError
 
 Summary = Mapping[str, Any]
@@ -38,6 +38,13 @@ def attack_results(summary: Summary) -> dict[str, AttackResult]:
     return {stored["name"]: AttackResult.from_dict(stored) for stored in summary.get("attacks", ())}
 
 
+def beside_controls(summary: Summary, undefended: Summary) -> dict[str, Any]:
+    """The summary, with each attack judged by what it got without a defence."""
+    controls = attack_results(undefended)
+    results = [AttackResult.from_dict(stored) for stored in summary["attacks"]]
+    return {**summary, "attacks": [result.beside(controls.get(result.name)).as_dict() for result in results]}
+
+
 def refutations(summary: Summary) -> list[AttackResult]:
     return [result for result in attack_results(summary).values() if result.refutes_guarantee]
 
@@ -64,7 +71,7 @@ def causes(cells: Cells) -> list[str]:
     """A line for each cause of an attack that did not run."""
     names: dict[str, list[str]] = {}
     for name, cell in not_run(cells).items():
-        names.setdefault(cell["detail"], []).append(name)
+        names.setdefault(cell["detail"].rpartition(BUT)[2], []).append(name)
     return [f"{', '.join(own)}: {cause}" for cause, own in names.items()]
 
 

@@ -53,8 +53,8 @@ def _attacks(summary: Summary) -> KeyFigure:
     leaks = verdicts.count(Verdict.LEAKS)
     ran = leaks + verdicts.count(Verdict.NOT_BROKEN)
     if not ran:
-        return KeyFigure("Not tested", "no attack was scored", "not")
-    more = f"; {len(verdicts) - ran} more did not run" if len(verdicts) > ran else ""
+        return KeyFigure("Not tested", "no attack has a verdict", "not")
+    more = f"; {len(verdicts) - ran} more have no verdict" if len(verdicts) > ran else ""
     return KeyFigure(f"{leaks} of {ran}", f"attacks found a leak{more}", "leaks" if leaks else "not")
 
 

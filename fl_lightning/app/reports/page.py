@@ -30,7 +30,7 @@ def run_verdict(summary: Mapping[str, Any]) -> str:
         sentences.append(f"It leaks {', and '.join(leaked)}.")
     elif any(result.verdict is Verdict.NOT_BROKEN for result in results):
         sentences.append("Not broken by these attacks, which proves nothing.")
-    else:
+    elif not any(result.is_scored for result in results):
         sentences.append("No attack was scored.")
     sentences += words.not_tested(evidence.not_run({result.name: result.as_dict() for result in results}))
     stated = [_guarantee(statement) for statement in evidence.statements(summary) if statement["epsilon"] is not None]

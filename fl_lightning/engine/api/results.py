@@ -9,6 +9,10 @@ from typing import Any, Literal, Self
 from fl_lightning.privacy.statement import Statement
 
 REFUTED = "THE GUARANTEE IS FALSE"
+BUT = "; but "
+"""In a result's detail, it parts the figures from the reason why they show nothing."""
+NO_CONTROL = "the updates are more than noise, and the attack is not known to work on this model without a defence"
+TOO_WEAK = "the attack finds nothing without a defence either, so it is too weak for this model or batch size"
 
 
 class Adversary(StrEnum):
@@ -40,11 +44,11 @@ class Verdict(StrEnum):
     LEAKS = "leaks"
     """It beat what no information would score."""
     NOT_BROKEN = "not broken by these attacks"
-    """It did not. A stronger attack may."""
+    """It did not, and if it is on updates, a defence stood in its way. A stronger attack may succeed."""
     DOES_NOT_APPLY = "does not apply"
     """This adversary sees nothing to attack."""
     FAILED = "failed"
-    """It did not run, or had nothing to score. That says nothing about protection."""
+    """It did not run, had nothing to score, or may be too weak for the model. That says nothing about protection."""
 
     @property
     def word(self) -> str:
@@ -95,6 +99,8 @@ class AttackResult:
         about_individuals: False where what leaks is no fact about one record or client, such as a copy of the model.
             A privacy statement can then hold although the verdict is `LEAKS`.
         refutes_guarantee: The attack did better than a stated epsilon allows. Every command then fails loudly.
+        needs_control: Finding nothing in updates that are more than noise is `FAILED`, until the same attack leaks
+            without a defence. False for an attack that would, on any model. It is not stored.
         scale: What `amount` is: by default, a share of records. It is not stored.
         bound: The most that any attack could achieve on as many units, luck included. The engine sets this and the
             next two, where a guarantee holds against this adversary for this unit.
@@ -112,6 +118,7 @@ class AttackResult:
     detail: str = ""
     about_individuals: bool = True
     refutes_guarantee: bool = False
+    needs_control: bool = field(default=True, compare=False, repr=False)
     scale: AmountScale = field(default=AmountScale(), compare=False, repr=False)
     bound: float | None = None
     mean_bound: float | None = None
@@ -121,6 +128,11 @@ class AttackResult:
     def title(self) -> str:
         """Who is after what."""
         return f"{self.adversary.capitalize()}: {self.leaked}"
+
+    @property
+    def is_scored(self) -> bool:
+        """Whether the attack ran to its end, even if its verdict cannot be trusted."""
+        return self.amount is not None or self.verdict in (Verdict.LEAKS, Verdict.NOT_BROKEN)
 
     @property
     def sentence(self) -> str:
@@ -161,7 +173,16 @@ class AttackResult:
         """A leak stands whatever the doubt, but an attack that found nothing has then shown nothing."""
         if not doubt or self.verdict is not Verdict.NOT_BROKEN:
             return self
-        return replace(self, verdict=Verdict.FAILED, detail=f"{self.detail}; but {doubt}")
+        return replace(self, verdict=Verdict.FAILED, detail=f"{self.detail}{BUT}{doubt}")
+
+    def beside(self, control: "AttackResult | None") -> Self:
+        """Settles a verdict that lacked only a control, which is the same attack's result without a defence."""
+        figures, _, doubt = self.detail.rpartition(BUT)
+        if doubt != NO_CONTROL or control is None:
+            return self
+        if control.verdict is Verdict.LEAKS:
+            return replace(self, verdict=Verdict.NOT_BROKEN, detail=figures)
+        return replace(self, detail=f"{figures}{BUT}{TOO_WEAK}") if control.is_scored else self
 
     def refuting_if(self, reason: str | None) -> Self:
         """Given how the attack beat a stated epsilon, the result that fails every command."""
@@ -171,7 +192,7 @@ class AttackResult:
 
     def as_dict(self) -> dict[str, Any]:
         """Plain values, for JSON."""
-        stored = {name: value for name, value in asdict(self).items() if name != "scale"}
+        stored = {name: value for name, value in asdict(self).items() if name not in ("scale", "needs_control")}
         return stored | {"adversary": str(self.adversary), "verdict": str(self.verdict)}
 
     @classmethod

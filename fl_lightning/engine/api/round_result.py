@@ -31,4 +31,6 @@ class RoundResult:
     notes: dict[str, Notes]
     receipts: dict[int, Receipt]
     flags: dict[int, dict[str, bool]]
+    saw_only_noise: bool | None = None
+    """Whether all that the server saw was noise. None where there is no attack, and so nobody asks."""
     replays: dict[str, dict[int, Receipt]] = field(default_factory=dict)

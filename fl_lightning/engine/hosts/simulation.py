@@ -63,7 +63,7 @@ class Loop(Host):
         batchings, copies = batchings_of(data, work, options.rounds, composition), Copies(data.clients)
         if origin.skips_copies and composition.needs(Capability.DISTINCT_RECORDS):
             batchings = without_copies(batchings, copies)
-        data.attacked = any(callback.contract.attack for callback in composition)
+        data.attacked = composition.has_attacks
         prepare_module(module, data, fabric, batchings[0])
         warn_of_restarting_schedules(module, batchings[0], options.rounds)
         given = BatchParts(work.batch_inputs, work.batch_labels, data.loaders.data_module)

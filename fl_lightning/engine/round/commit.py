@@ -52,6 +52,8 @@ def commit(setup: Setup, callbacks: Iterable[FederatedCallback], result: RoundRe
     metrics: Metrics = {"round": server.round, "cohort/size": len(server.cohort)}
     if setup.cohorts.dropout:
         metrics["cohort/dropped"] = len(server.dropped)
+    if result.saw_only_noise is not None:
+        metrics["cohort/only_noise"] = int(result.saw_only_noise)
 
     def log(key: str, name: str, value: float | str | None) -> None:
         metrics[f"{key}/{name}"] = plain_value(f"{key}/{name}", value)

@@ -63,6 +63,7 @@ class Composition:
         for first, second in itertools.permutations(self.callbacks, 2):
             _check_pair(first, second)
         self.with_public_records = [callback.key for callback in self if callback.contract.public_records]
+        self.has_attacks = any(callback.contract.attack for callback in self)
         self._by_hook: dict[str, list[FederatedCallback]] = {}
 
     def __iter__(self) -> Iterator[FederatedCallback]:

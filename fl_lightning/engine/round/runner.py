@@ -42,7 +42,10 @@ class RoundRunner:
                 del turn, reply  # each holds a copy of the model
         mean = server.close()  # central noise, then whatever else changes the mean
         receipts, flags = self._gather(server, receipts)
-        return RoundResult(server=server.view, mean=mean, notes=server.notes, receipts=receipts, flags=flags)
+        noise = all(self.processes.gather(server.aggregator.saw_only_noise)) if self.callbacks.has_attacks else None
+        return RoundResult(
+            server=server.view, mean=mean, notes=server.notes, receipts=receipts, flags=flags, saw_only_noise=noise
+        )
 
     def replay(self, real: Server, name: str, alter: Alter) -> RoundResult:
         """The same cohort, data and defences with other models and fresh noise, up to the mean."""

@@ -13,6 +13,7 @@ from fl_lightning.engine.api.setup import Setup
 from fl_lightning.engine.api.views import Notes, Server
 from fl_lightning.engine.processes import Processes, on_cpu
 from fl_lightning.engine.round.composition import Composition
+from fl_lightning.engine.server.noise import is_noise
 from fl_lightning.errors import UserError
 
 VALUES_AT_ONCE = 2**22
@@ -45,6 +46,8 @@ class Aggregator:
         self.held: list[Arrival] = []
         self.sums: dict[SumKey, Tensor] = {}
         self.flags: dict[int, dict[str, bool]] = {}
+        self.saw_only_noise = callbacks.has_attacks
+        """Whether each update, or else their sum, was noise. It is measured only for attacks' verdicts."""
 
     def add(self, arrival: Arrival) -> None:
         if self.holds_cohort:
@@ -63,7 +66,12 @@ class Aggregator:
             self._accumulate(arrival)
         mean = self._mean_update(self._weighted_means())
         self.sums.clear()  # The mean is made in their memory, which is then freed with it.
+        if self.hidden and self.server.cohort:
+            self._check_for_noise(mean.values)
         return mean
+
+    def _check_for_noise(self, increment: Tensor) -> None:
+        self.saw_only_noise = self.saw_only_noise and is_noise(increment, self.setup.layout.parameters)
 
     def _weigh(self, message: Message, client: int) -> None:
         """A cohort in float64 would take twice its size, so only the sum of what rounding leaves out is kept so."""
@@ -110,6 +118,8 @@ class Aggregator:
         self.flags[client] = message.flags
         decoded = message.vector().to(self.server.weights.dtype)
         message.set_vector(decoded if broadcast is None else decoded.double() - broadcast)
+        if client not in self.server.synthetic_clients:
+            self._check_for_noise(message.values[message.layout.injected_size :])
         for callback in self.callbacks.receivers():
             seen = callback.on_receive(message.copy() if callback.contract.attack else message, self.server)
             if seen is not None:

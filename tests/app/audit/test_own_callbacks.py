@@ -46,7 +46,7 @@ class Picky(FederatedCallback):
     def attack_results(self, metrics):
         if metrics:
             common = {"adversary": Adversary.EAVESDROPPER, "leaked": "<i>ages", "verdict": Verdict.NOT_BROKEN}
-            yield AttackResult(name="picky_ages", amount=metrics["share"], floor=0.25, **common)
+            yield AttackResult(name="picky_ages", amount=metrics["share"], floor=0.25, needs_control=False, **common)
 
 
 class Refuter(FederatedCallback):

@@ -105,6 +105,32 @@ def test_pure_noise_is_not_broken(seed):
     assert read(lm.gpt2(width=32), PureNoise(), seed=seed)[1].verdict is Verdict.NOT_BROKEN
 
 
+class Convolutional(lm.Trains):
+    """As Kim (2014) has it, over frozen word vectors."""
+
+    def __init__(self, is_2d):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words, self.is_2d = nn.Embedding.from_pretrained(torch.randn(lm.VOCABULARY, 96), padding_idx=0), is_2d
+        self.filters = nn.ModuleList(nn.Conv2d(1, 48, (n, 96)) if is_2d else nn.Conv1d(96, 48, n) for n in (2, 3))
+        self.head = nn.Linear(96, 2)
+
+    def training_step(self, batch, batch_idx):
+        rows = self.words(batch[0])
+        found = [own(rows[:, None] if self.is_2d else rows.mT).flatten(2).amax(2) for own in self.filters]
+        return nn.functional.cross_entropy(self.head(torch.cat(found, 1)), batch[1])
+
+
+@pytest.mark.parametrize("is_2d", [False, True])
+def test_convolutions_over_a_frozen_embedding_give_the_tokens_away(is_2d):
+    def collate(rows):
+        return nn.utils.rnn.pad_sequence(rows, batch_first=True), torch.arange(len(rows)) % 2
+
+    metrics, result = read(Convolutional(is_2d), collate=collate, count=4)
+    assert metrics["tokens"] > 0.95
+    assert result.verdict is Verdict.LEAKS
+
+
 class Conditioned(lm.Trains):
     def __init__(self):
         super().__init__()
