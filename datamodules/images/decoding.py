@@ -67,6 +67,21 @@ def _decode(path: Path) -> Pixels:
         return Pixels(np.asarray(upright.convert("L" if grey else "RGB")), "bytes", BYTE_RANGE)
 
 
+def tiff_mask(path: Path, decoded: np.ndarray) -> np.ndarray:
+    """A decoded mask with the values that were stored. A TIFF may tell viewers to show zero as white."""
+    with path.open("rb") as file:
+        if not file.read(4).startswith(TIFF_STARTS) or is_dicom(path):
+            return decoded
+    import tifffile
+
+    with tifffile.TiffFile(path) as tiff:
+        page = tiff.pages.first
+        if len(tiff.pages) > 1 and tiff.pages[1].shape == page.shape:
+            raise ValueError(f"it has {len(tiff.pages)} pages; save one mask with a value for each class, or NIfTI")
+        is_inverted = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and decoded.dtype == np.uint8
+    return 255 - decoded if is_inverted else decoded
+
+
 def _deep_tiff(path: Path) -> Pixels | None:
     import tifffile
 

@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from functools import cached_property
+from itertools import chain, combinations
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 
 from fl_lightning.datamodules.corpus import Corpus, Source, Split, key_of
 from fl_lightning.datamodules.images.arrays import ImageArrays
+from fl_lightning.datamodules.images.decoding import decoding, tiff_mask
 from fl_lightning.datamodules.images.files import ImageFiles
 from fl_lightning.datamodules.images.reading import ImageReading
 from fl_lightning.datamodules.images.storage import file_identity, stored
@@ -28,6 +30,9 @@ MOST_GREYS = 32
 """More values than this, with gaps between them, are the blurred edges of a mask that was compressed or resized."""
 COLOUR = 2**24
 """Is added to a colour's 0xRRGGBB, which keeps it apart from the plain values."""
+FOREGROUNDS = (1, 255, 65535)
+"""What tools write for the only class of a mask, if not a colour."""
+BLURRED = "as if its edges were blurred; save masks as PNG rather than JPEG, and resize them by the nearest neighbour"
 
 
 def values_in(mask: np.ndarray, origin: object) -> np.ndarray:
@@ -36,10 +41,7 @@ def values_in(mask: np.ndarray, origin: object) -> np.ndarray:
     if not (np.isfinite(values).all() and (values == np.rint(values.astype(np.float64))).all() and values[0] >= 0):
         raise UserError(f"{origin}: a mask holds whole numbers from 0, and this one has fractions or negative values")
     if len(values) > MOST_GREYS and values[-1] >= MOST_CLASSES:
-        raise UserError(
-            f"{origin}: the mask has {len(values)} different values, as if its edges were blurred; save masks as PNG"
-            " rather than JPEG, and resize them by the nearest neighbour"
-        )
+        raise UserError(f"{origin}: the mask has {len(values)} different values, {BLURRED}")
     return values.astype(np.int64)
 
 
@@ -73,13 +75,16 @@ class MaskClasses:
         if not 2 <= len(classes.values) <= MOST_CLASSES:
             raise UserError(
                 f"the masks, such as {origins[0]}, have {len(classes.values)} distinct values, and a segmentation needs"
-                f" from 2 to {MOST_CLASSES}"
+                f" from 2 to {MOST_CLASSES}. A picture is read by its colours, without its transparency"
             )
-        if declared is None and {1, 255} <= first.keys() and not any(np.isin((1, 255), own).all() for own in present):
-            raise UserError(
-                f"{first[1]} marks with 1 and {first[255]} with 255; save the masks alike or, if these are two classes,"
-                " list them in data.ranges.mask"
-            )
+        colours = [value for value in first if value >= COLOUR]
+        marks = [value for value in FOREGROUNDS if value in first] + colours * (len(colours) == 1)
+        for one, other in combinations(marks if declared is None else (), 2):
+            if not any(np.isin((one, other), own).all() for own in present):
+                raise UserError(
+                    f"{first[one]} marks with {_name(one)} and {first[other]} with {_name(other)}; save the masks alike"
+                    " or, if these are two classes, list them in data.ranges.mask"
+                )
         log.info("The masks' classes are: %s.", ", ".join(classes.names))
         return classes
 
@@ -127,12 +132,18 @@ class MaskedArrays(ImageArrays):
     classes: MaskClasses = NOT_KNOWN_YET
 
     def mask_values(self) -> Iterator[np.ndarray]:
-        masks = chain.from_iterable(self.masks)
-        return (values_in(mask, f"{self.path}, mask {row}") for row, mask in enumerate(masks))
+        return (values_in(mask, f"{self.path}, mask {row}") for row, mask in enumerate(self._by_row))
+
+    def mask(self, row: int) -> np.ndarray:
+        return self._by_row[row]
+
+    @cached_property
+    def _by_row(self) -> list[np.ndarray]:
+        return list(chain.from_iterable(self.masks))
 
     def read_split(self, split: Split, reading: ImageReading, cache: str) -> Split:
-        rows, sides, masks = split.inputs, reading.shape[1:], list(chain.from_iterable(self.masks))
-        chunks = (resized(self.classes.ids(masks[row]), sides)[None] for row in rows.tolist())
+        rows, sides = split.inputs, reading.shape[1:]
+        chunks = (resized(self.classes.ids(self.mask(row)), sides)[None] for row in rows.tolist())
         identity = file_identity(self.path), self.classes, sides, key_of(rows.numpy().tobytes())
         labels = stored(chunks, (len(rows), *sides), cache, identity)
         return replace(split, inputs=self.read(rows, reading, cache), labels=labels)
@@ -147,20 +158,27 @@ class MaskedFiles(ImageFiles):
 
     def mask_values(self) -> Iterator[np.ndarray]:
         """Each mask's values. It must have its image's size."""
-        files = ImageFiles(self.masks, self.origins)
         for row, (image, path) in enumerate(zip(self.paths, self.masks, strict=True)):
-            (height, width), mask = self.pixels(row).shape[:2], without_colours(files.pixels(row))
+            (height, width), mask = self.pixels(row).shape[:2], self.mask(row)
             place = f"{self.origins[row]}: " if self.origins else ""
             if mask.shape != (height, width):
                 raise UserError(
                     f"{place}the mask {path} does not match its image {image}: it has {mask.shape[1]}x{mask.shape[0]}"
                     f" px, and the image {width}x{height}"
                 )
-            yield values_in(mask, f"{place}{path}")
+            values = values_in(mask, f"{place}{path}")
+            if path.suffix.lower() in (".jfif", ".jpeg", ".jpg") and not np.isin(values, (0, 255)).all():
+                raise UserError(f"{place}{path}: the mask is not black and white alone, {BLURRED}")
+            yield values
+
+    def mask(self, row: int) -> np.ndarray:
+        path, values = self.masks[row], ImageFiles(self.masks, self.origins).pixels(row)
+        with decoding(path):
+            return without_colours(tiff_mask(path, values))
 
     def read_split(self, split: Split, reading: ImageReading, cache: str) -> Split:
-        rows, sides, files = split.inputs.tolist(), reading.shape[1:], ImageFiles(self.masks, self.origins)
-        chunks = (resized(self.classes.ids(without_colours(files.pixels(row))), sides)[None] for row in rows)
+        rows, sides = split.inputs.tolist(), reading.shape[1:]
+        chunks = (resized(self.classes.ids(self.mask(row)), sides)[None] for row in rows)
         identity = self.classes, sides, *(file_identity(self.masks[row]) for row in rows)
         labels = stored(chunks, (len(rows), *sides), cache, identity)
         return replace(split, inputs=self.read(split.inputs, reading, cache), labels=labels)
@@ -171,11 +189,29 @@ def segmented(corpus: Corpus, origins: Sequence[object], options: DataOptions) -
     source: Any = corpus.source
     present, declared = list(source.mask_values()), options.classes or options.ranges.get("mask")
     classes = MaskClasses.among(present, origins, declared)
+    if declared is None:
+        _refuse_edges(source, present, origins, classes)
     highest = torch.from_numpy(classes.ids(np.array([values[-1] for values in present]))).view(-1, 1, 1)
     splits = {name: replace(split, labels=highest[split.inputs]) for name, split in corpus.splits().items()}
     rare = None if declared else _rare_class(Split.joined(list(splits.values())), present, source, classes)
     source = replace(source, classes=classes)
     return replace(corpus.with_splits(splits), source=source, class_names=classes.names, decided_by_training=rare)
+
+
+def _refuse_edges(source: Any, present: Sequence[np.ndarray], origins: Sequence[object], classes: MaskClasses) -> None:
+    """Among greys or colours, a value that never fills 2 x 2 pixels lies between two classes, and is none itself."""
+    thin = set(classes.values) if len(classes.values) > 2 and classes.values[-1] >= MOST_CLASSES else set()
+    for row in (row for row, values in enumerate(present) if not thin.isdisjoint(values.tolist())):
+        mask = source.mask(row)
+        corner = mask[:-1, :-1]
+        is_filled = (corner == mask[1:, :-1]) & (corner == mask[:-1, 1:]) & (corner == mask[1:, 1:])
+        thin -= set(np.unique(corner[is_filled]).tolist())
+    if thin:
+        origin = next(origin for origin, values in zip(origins, present, strict=True) if min(thin) in values)
+        raise UserError(
+            f"{origin}: the mask has the value {_name(min(thin))} only in thin lines, {BLURRED}. If that is a class,"
+            " list the classes in data.ranges.mask"
+        )
 
 
 def _rare_class(examples: Split, present: Sequence[np.ndarray], source: Source, classes: MaskClasses) -> str | None:

@@ -11,10 +11,10 @@ from fl_lightning.datamodules.records import Record
 from fl_lightning.engine.data.identity import folded
 from fl_lightning.errors import UserError
 
-IMAGE_FOLDERS = {"images": None, "imagestr": "train", "imagests": "test"}
+IMAGE_FOLDERS = {"images": None, "image": None, "imgs": None, "img": None, "imagestr": "train", "imagests": "test"}
 """With the split that the name gives, as in the Medical Segmentation Decathlon."""
-MASK_FOLDERS = ("labels", "masks")
-MARKS = re.compile(r"[-_ ](0000|gt|labels?|mask|seg|segmentation)$")
+MASK_FOLDERS = ("labels", "masks", "label", "mask", "annotations", "segmentations", "gt", "ground_truth")
+MARKS = re.compile(r"[-_. ](0000|gt|labels?|mask|seg|segmentation)$")
 """What is often added to the name that an image and its mask share."""
 SLICE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff")
 LEVELS_ABOVE = 2
@@ -30,8 +30,12 @@ class Pair(NamedTuple):
 def folder_pairs(folder: Path, levels: int = LEVELS_ABOVE) -> Iterator[tuple[Path, Path]]:
     """Each folder of images that has a folder of masks beside it."""
     inside = {path.name.casefold(): path for path in visible(folder) if path.is_dir()}
-    names = [(name, name.replace("images", other)) for name in IMAGE_FOLDERS for other in MASK_FOLDERS]
+    endings = {name: name.removeprefix("images") if split else "" for name, split in IMAGE_FOLDERS.items()}
+    names = [(name, other + ending) for name, ending in endings.items() for other in MASK_FOLDERS]
     found = {inside[name]: inside[other] for name, other in reversed(names) if {name, other} <= inside.keys()}
+    for masks in found.values():
+        if (array := next(masks.glob("*.np[yz]"), None)) and not images_below(masks):
+            raise UserError(f"the mask {array} cannot be read; save masks as PNG or NIfTI, or all in one .npz")
     if found := {images: masks for images, masks in found.items() if images_below(masks)}:
         yield from sorted(found.items())
     elif levels:

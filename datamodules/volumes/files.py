@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 DEFAULT_SIDE = 64
 """Of a volume that is classified as a whole."""
 UNLIKE_SPACING = 1.5
+NEARLY_WHOLE = 0.02
+"""A mask of floats that was saved under a scan's header is scaled to fit its integers, and so comes back inexact."""
 
 
 def open_scan(path: Path, *, is_mask: bool = False) -> Scan:
@@ -145,8 +147,9 @@ class MaskedVolumes(VolumeFiles):
         masks = []
         for row, (scan, path) in enumerate(zip(self.scans, self.masks, strict=True)):
             mask = self._open(row, path, is_mask=True)
-            # A mask that was saved from a bare array has its scan's axes.
-            if not mask.is_placed and type(mask) is type(scan):
+            # A mask that was saved from a bare array has its scan's axes, and no place or a library's default one.
+            is_bare = not mask.is_placed or (np.array_equal(abs(mask.affine), np.eye(4)) and bool(scan.mismatch(mask)))
+            if is_bare and type(mask) is type(scan):
                 mask = replace(mask, affine=scan.affine)
             cause = scan.mismatch(mask) if mask.channels == 1 else f"it has {mask.channels} channels, and needs one"
             if cause:
@@ -156,22 +159,27 @@ class MaskedVolumes(VolumeFiles):
         return masks
 
     def mask_values(self) -> Iterator[np.ndarray]:
-        return (values_in(self._mask(row), path) for row, path in enumerate(self.masks))
+        return (values_in(self.mask(row), path) for row, path in enumerate(self.masks))
 
     def read_split(self, split: Split, reading: VolumeReading, cache: str) -> Split:
         rows = split.inputs.tolist()
         shapes = self._shapes(rows, reading)
         pairs = zip(rows, shapes, strict=True)
-        chunks = (resized(self.classes.ids(self._mask(row)), shape[1:]).ravel() for row, shape in pairs)
+        chunks = (resized(self.classes.ids(self.mask(row)), shape[1:]).ravel() for row, shape in pairs)
         size, identity = sum(math.prod(shape[1:]) for shape in shapes), _identity(self.mask_scans, rows, reading)
         masks = stored(chunks, (size,), cache, (self.classes, *identity))
         volumes = Volumes(self._voxels(rows, reading, cache), masks, shapes, reading.size)
         return replace(split, inputs=torch.arange(len(rows)), volumes=volumes)
 
-    def _mask(self, row: int) -> np.ndarray:
+    def mask(self, row: int) -> np.ndarray:
+        """What is no number lies outside the marked region, as SPM has it."""
         scan = self.mask_scans[row]
         with self.naming(row, scan.path):
-            return scan.values()[..., 0]
+            values = scan.values()[..., 0]
+        if values.dtype.kind != "f":
+            return values
+        values = np.where(np.isnan(values), 0, values)
+        return whole if abs(values - (whole := np.rint(values))).max() < NEARLY_WHOLE else values
 
     def _reading(self, options: DataOptions) -> VolumeReading:
         spacings = np.array([scan.spacing for scan in self.scans])

@@ -25,7 +25,10 @@ class NiftiScan(Scan):
 
     @classmethod
     def open(cls, path: Path, *, is_mask: bool = False) -> Self:
-        image = nibabel.load(path, mmap=False)
+        try:
+            image = nibabel.load(path, mmap=False)
+        except nibabel.filebasedimages.ImageFileError:
+            raise ValueError("it is no NIfTI file, is cut short, or has or lacks .gz in its name wrongly") from None
         if not isinstance(image, nibabel.Nifti1Image):
             raise ValueError("it holds no volume")
         header, shape = image.header, tuple(map(int, image.shape))
