@@ -4,13 +4,14 @@ import itertools
 import math
 import re
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, cast
 
 import torch
+from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
@@ -25,7 +26,7 @@ from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.engine.data.samples import Samples
 from fl_lightning.engine.module.confirmation import confirmed_task
 from fl_lightning.engine.module.guard import ModuleGuard
-from fl_lightning.engine.module.snapshot import Snapshot, unchanged
+from fl_lightning.engine.module.snapshot import Address, Snapshot, is_plain, unchanged
 from fl_lightning.engine.module.stand_in import StandInTrainer, call_step, loss_of, transferred
 from fl_lightning.engine.outputs import Readout
 from fl_lightning.engine.processes import Processes
@@ -61,7 +62,20 @@ class Evaluator:
         self.guard: ModuleGuard | None = None
         """Under a guarantee. Attacks are scored on private examples, of which the module must keep nothing."""
         self._metrics = nn.ModuleList(layer for layer in module.modules() if isinstance(layer, Metric))
-        self._validated = Snapshot(nn.Module())
+        self._in_metrics: dict[Address, Any] = {}
+        self._in_attributes: dict[Address, Any] = {}
+        """What validation has left in the module, such as its best score so far."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What validation has left. A flag may stand for an object, so a part is kept only if all of it can be."""
+        parts = {"metrics": self._in_metrics, "attributes": self._in_attributes}
+        return {name: values for name, values in parts.items() if is_plain(values)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from `state_dict`."""
+        state = move_data_to_device(dict(state), self.model.device)
+        self._in_metrics, self._in_attributes = state.get("metrics", {}), state.get("attributes", {})
+        Snapshot(self.module).assign(self._in_attributes)
 
     def confirm_task(self, data: FederatedData) -> None:
         """Finds out what the module may be scored as. It comes before any guard or callback sees the module."""
@@ -251,13 +265,20 @@ class Evaluator:
     @contextmanager
     def _as_last_validated(self) -> Iterator[None]:
         """A metric such as the best score so far goes on from one validation to the next, but reaches no client."""
-        empty = Snapshot(self._metrics)
-        self._validated.undo()
+        if not self.validator.stages:
+            yield
+            return
+        whole, metrics = Snapshot(self.module), Snapshot(self._metrics)
+        metrics.assign(self._in_metrics)
+        if self.guard is not None:  # It has undone them, so that no client sees them.
+            whole.assign(self._in_attributes)
         try:
             yield
         finally:
-            self._validated = Snapshot(self._metrics)
-            empty.undo()
+            self._in_metrics = metrics.undo().values
+            changes = whole.undo()
+            changes.redo()
+            self._in_attributes = self._in_attributes | changes.values
 
 
 def _overridden(ours: Metrics, logged: dict[str, float]) -> Metrics:

@@ -45,8 +45,9 @@ def upgrade_account(stored: Mapping[str, Any]) -> State:
 
 def upgrade_for_run(stored: Mapping[str, Any], callbacks: Iterable[Any], setup: Any) -> State:
     """Fills in what format 1 left to the run's settings. It follows the callbacks' `on_federation_start`."""
+    stored = {"validated": {}, **stored}  # What validation leaves in the module was not always stored.
     if stored["format_version"] >= FORMAT_VERSION:
-        return dict(stored)
+        return stored
     ledger, states = dict(stored["ledger"]), dict(stored["callbacks"])
     for callback in (callback for callback in callbacks if callback.key in states):
         key = callback.key

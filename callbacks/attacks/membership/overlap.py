@@ -9,7 +9,7 @@ import torch
 
 from fl_lightning import FederatedData, Stream
 from fl_lightning.callbacks.attacks.examples import Transferred
-from fl_lightning.toolkit.data import ArraySamples, Copies, DatasetSamples, Samples, storage_ids
+from fl_lightning.toolkit.data import ArraySamples, Copies, DatasetSamples, Samples, source_ids
 
 FIRST_READ = 5000
 """So many training and held-out examples are compared first. The others are read only if these overlap."""
@@ -75,7 +75,7 @@ def _sampled(sets: Sequence[Samples], stream: Stream) -> list[Samples]:
 
 
 def _stored(sets: Sequence[Samples]) -> np.ndarray:
-    return np.concatenate([storage_ids(samples) for samples in sets])
+    return np.concatenate([source_ids(samples) for samples in sets])
 
 
 def _unusable(training: Sequence[Samples], held_out: Sequence[Samples], members: Sequence[Samples]) -> list[np.ndarray]:
@@ -90,9 +90,9 @@ def _unusable(training: Sequence[Samples], held_out: Sequence[Samples], members:
     stored, first_uses = np.unique(_stored(training), return_index=True)
     records, counts = np.unique(trained[first_uses], return_counts=True)
     is_equal = np.isin(held, records)
-    is_copy = is_equal & (is_distinctive[1] | np.isin(_stored(held_out), stored))
+    is_copy = (is_equal & is_distinctive[1]) | np.isin(_stored(held_out), stored)
     drops_equal_rows = (is_equal & ~is_copy).any() and len(records) >= FEWEST_DIFFERENT * len(stored)
     # Rows that are equal by chance are the common ones. If only non-members lost them, that would pass for a leak.
     has_twin = np.isin(member, records[counts > 1]) & ~is_distinctive[2]
-    unusable = np.concatenate([is_equal if drops_equal_rows else is_copy, has_twin & drops_equal_rows])
+    unusable = np.concatenate([is_copy | (is_equal & drops_equal_rows), has_twin & drops_equal_rows])
     return np.split(unusable, np.cumsum([len(samples) for samples in (*held_out, *members)])[:-1])

@@ -172,7 +172,8 @@ class LeakReport:
 
     def add(self, scoring: Scoring, candidates: Sequence[Candidates]) -> None:
         """Scores one round. The floor is the best of as many tries on no information."""
-        held_out = [samples.head(DECOYS) for samples in (scoring.data.test, self.known.side_knowledge) if samples]
+        test = scoring.data.decoys or scoring.data.test
+        held_out = [samples.head(DECOYS) for samples in (test, self.known.side_knowledge) if samples]
         if not (leaks := self._site_leaks(self._matched(scoring, candidates, held_out))):
             return
         worst = max(leaks, key=lambda leak: leak.rank)

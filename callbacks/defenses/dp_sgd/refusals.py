@@ -50,7 +50,7 @@ def check_optimizer(trainer: Any, module: nn.Module, key: str) -> None:
 def check_schedulers(trainer: Any, key: str) -> None:
     """A federation's clients run no validation, so all that they log is from training. The bridge checks a Trainer."""
     for config in trainer.lr_scheduler_configs if isinstance(trainer, StandInTrainer) else ():
-        if config.reduce_on_plateau and (config.strict or config.monitor in trainer.means()):
+        if config.reduce_on_plateau and config.monitor in trainer.means():
             raise UserError(
                 f"{key} cannot run with a scheduler that monitors '{config.monitor}', which has no noise; use a fixed"
                 " schedule"

@@ -2,8 +2,9 @@
 
 import bisect
 import hashlib
+import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -140,9 +141,30 @@ def _loaded(samples: DatasetSamples, index: int, draw: int) -> Item:
 def _stored(dataset: Any, index: int) -> Item | None:
     """The item's row in each of the dataset's arrays and lists. None if those hold no more than labels."""
     dataset, index = _home(dataset, index)
-    tables = [getattr(value, "iloc", value) for value in vars(dataset).values() if _has_rows(value, len(dataset))]
-    item = [_part(value) for table in tables for value in _values(table[index])]
+    item = list(map(_part, _stored_values(dataset, index)))
     return item if any(part.kind in (Kind.PICTURE, Kind.DATA) for part in item) else None
+
+
+def source_of(dataset: Any) -> bytes | None:
+    """The same for two datasets over the same arrays or files, whatever their transforms. None: it shows neither."""
+    count, attributes = len(dataset), getattr(dataset, "__dict__", {}).values()
+    rows = range(0, count, max(count // PROBES, 1)) if attributes else ()
+    values = [value for row in rows for value in _stored_values(dataset, row)]
+    if not any(_is_path(value, os.path.isfile) or _part(value).kind in (Kind.PICTURE, Kind.DATA) for value in values):
+        # Names mean something only beside their folder, which any other text may help to choose.
+        if not values or not any(_is_path(value, os.path.isdir) for value in attributes):
+            return None
+        values += [value for value in attributes if isinstance(value, str | os.PathLike)]
+    return _joined([_part(value) for value in (np.asarray(count), *values)])
+
+
+def _is_path(value: Any, exists: Callable[[Any], bool]) -> bool:
+    return isinstance(value, str | os.PathLike) and exists(value)
+
+
+def _stored_values(dataset: Any, index: int) -> list[Any]:
+    tables = [getattr(value, "iloc", value) for value in vars(dataset).values() if _has_rows(value, len(dataset))]
+    return [value for table in tables for value in _values(table[index])]
 
 
 def _has_rows(value: Any, count: int) -> bool:

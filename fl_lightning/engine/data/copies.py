@@ -1,6 +1,9 @@
 """Finds the examples that are one record: the same stored item, or identical ones."""
 
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -11,8 +14,11 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, TensorDataset
 
 from fl_lightning.engine.api.streams import isolated_globals
-from fl_lightning.engine.data.contents import Content, contents_of
+from fl_lightning.engine.data.contents import Content, contents_of, source_of
+from fl_lightning.engine.data.federated import FEWEST_PUBLIC, FederatedData, take_public
 from fl_lightning.engine.data.samples import ArraySamples, DatasetSamples, Samples, underlying
+
+log = logging.getLogger(__name__)
 
 EQUAL_BY_CHANCE = 0.05
 """Many a table has a few equal rows. Up to this share of held-out ones are not taken for training records."""
@@ -75,27 +81,89 @@ def training_people_in(held_out: Iterable[Samples | None], training: Sequence[Sa
         kind, found = "record", shared(copies.record_ids)
         if found.mean() <= EQUAL_BY_CHANCE:
             is_distinctive = [content.is_distinctive for content in chain(*copies.contents[count:])]
-            found &= shared([storage_ids(samples) for samples in copies.sets]) | is_distinctive
+            found &= is_distinctive
+        found |= shared(list(map(source_ids, copies.sets)))
     item = torch.cat([samples.indices for samples in sets])[found.argmax()]
     return f"holds training {kind}s ({found.sum()} items, such as item {item})" if found.any() else None
 
 
-def storage_ids(samples: Samples) -> np.ndarray:
+def without_training_records(data: FederatedData) -> FederatedData:
+    """Says where held-out sets hold training records, and keeps those from the attacks as far as others are left."""
+    sets = [samples for samples in (data.public, data.test) if samples]
+    if not sets or not data.private:
+        return data
+    if (key := (*sets, data.attacked, *data.clients)) not in data.trained_on:
+        data.trained_on[key] = trained_on(sets, data.clients, compare=data.attacked)
+    if not (is_trained := torch.cat(masks := data.trained_on[key])).any():
+        return data
+    warn_of_training_records(is_trained)
+    if not data.attacked:
+        return data
+    rests: dict[Samples | None, Samples] = {
+        samples: samples.subset(torch.where(~mask)[0])
+        for samples, mask in zip(sets, masks, strict=True)
+        if (~mask).sum() >= FEWEST_PUBLIC
+    }
+    public, test = rests.get(data.public), rests.get(data.test)
+    if data.public and not public and test and not data.client_tests:
+        public, test = take_public(None, test)
+        return replace(data, public=public or data.public, test=test)
+    return replace(data, public=public or data.public, decoys=test)
+
+
+def warn_of_training_records(is_trained: Tensor) -> None:
+    log.warning(
+        "%d of %d validation or test examples are training records, so the scores on them flatter the model. Attacks"
+        " leave them out, unless too few others are left. Hold out other records.",
+        is_trained.sum(),
+        len(is_trained),
+    )
+
+
+def trained_on(held_out: Sequence[Samples], training: Sequence[Samples], *, compare: bool) -> list[Tensor]:
+    """For each held-out set, a mask of the training records in it. `compare` reads them all, to find copies too."""
+    count = len(training)
+    ids = list(map(source_ids, (*training, *held_out)))
+    found = np.isin(np.concatenate(ids[count:]), stored := np.concatenate(ids[:count]))
+    if compare and not found.all():
+        copies = Copies([*training, *held_out])
+        trained = np.concatenate(copies.record_ids[:count])
+        is_equal = np.isin(np.concatenate(copies.record_ids[count:]), trained)
+        # Rows of a table may be equal by chance, about as often as the training rows are among themselves.
+        repeated = 1 - len(np.unique(trained)) / len(np.unique(stored))
+        are_copies = is_equal.mean() > EQUAL_BY_CHANCE and repeated <= EQUAL_BY_CHANCE * is_equal.mean()
+        is_distinctive = np.array([content.is_distinctive for content in chain(*copies.contents[count:])])
+        found |= is_equal & (is_distinctive | are_copies)
+    return list(torch.from_numpy(found).split(list(map(len, held_out))))
+
+
+def source_ids(samples: Samples) -> np.ndarray:
+    """As `storage_ids`, and also the same in two datasets over one source, as where one augments and one does not."""
+
+    def source(dataset: Any) -> bytes | int:
+        with suppress(Exception):  # A user's tables may be indexed in any way.
+            return source_of(dataset) or id(dataset)
+        return id(dataset)
+
+    return storage_ids(samples, source)
+
+
+def storage_ids(samples: Samples, name: Callable[[Any], bytes | int] = id) -> np.ndarray:
     """A number for each example that is the same wherever the same stored record is used."""
     if isinstance(samples, ArraySamples):
         return _addresses(samples.arrays.inputs, samples.indices)
     if isinstance(samples, DatasetSamples):
-        return _item_ids(samples.dataset, samples.indices)
-    return _numbered(samples, samples.indices)
+        return _item_ids(samples.dataset, samples.indices, name)
+    return _numbered(id(samples), samples.indices)
 
 
-def _item_ids(dataset: Any, indices: Tensor) -> np.ndarray:
+def _item_ids(dataset: Any, indices: Tensor, name: Callable[[Any], bytes | int]) -> np.ndarray:
     dataset, indices = underlying(dataset, indices)
     if isinstance(dataset, ConcatDataset):
         ids, start = np.empty(len(indices), dtype=np.int64), 0
         for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
             inside = (indices >= start) & (indices < end)
-            ids[inside.numpy()], start = _item_ids(part, indices[inside] - start), end
+            ids[inside.numpy()], start = _item_ids(part, indices[inside] - start, name), end
         return ids
     if isinstance(dataset, TensorDataset):
         return _addresses(max(dataset.tensors, key=lambda tensor: tensor.stride(0)), indices)
@@ -103,15 +171,15 @@ def _item_ids(dataset: Any, indices: Tensor) -> np.ndarray:
         return _addresses(dataset, indices)
     if type(dataset) in (list, tuple) and not isinstance(dataset[0], int | float | str):
         return np.array([id(dataset[index]) for index in indices.tolist()], dtype=np.int64)
-    return _numbered(dataset, indices)
+    return _numbered(name(dataset), indices)
 
 
 def _addresses(rows: Tensor, indices: Tensor) -> np.ndarray:
     if not rows.stride(0):
-        return _numbered(rows, indices)
+        return _numbered(id(rows), indices)
     return rows.data_ptr() + indices.cpu().numpy() % len(rows) * rows.stride(0) * rows.element_size()
 
 
-def _numbered(source: Any, indices: Tensor) -> np.ndarray:
+def _numbered(source: bytes | int, indices: Tensor) -> np.ndarray:
     """Negative, so that they never meet an address."""
-    return -1 - (hash((id(source), "records")) % 2**62) - indices.cpu().numpy()
+    return -1 - (hash((source, "records")) % 2**62) - indices.cpu().numpy()

@@ -32,6 +32,8 @@ class FederatedData:
     test: Samples | None = None
     public: Samples | None = None
     """The attackers' side knowledge. No client holds it, and `test` leaves it out."""
+    decoys: Samples | None = None
+    """What reconstructions are told from, where `test` holds training records: the rest of it."""
     client_tests: dict[int, Samples] = field(default_factory=dict)
     site_names: Sequence[str] = ()
     held_out_sites: Sequence[str] = ()
@@ -71,6 +73,8 @@ class FederatedData:
     """The same while the data stays loaded. By a digest, whether statistics are reused would hang on each person."""
     refit: "Callable[[FederatedData, ChooseShape], None] | None" = None
     """Reads the examples again as `budget` calls for."""
+    trained_on: dict[tuple, list[Tensor]] = field(default_factory=dict, repr=False)
+    """Masks of the training records in held-out sets. An audit starts many runs, which need not each read all."""
     is_covered: bool = False
     """Whether `budget` was opened for the model that was built on this data, so that a fit is to go on with it."""
 

@@ -22,12 +22,14 @@ from fl_lightning.engine.budgets import Origin
 from fl_lightning.engine.checkpoint import CheckpointWriter
 from fl_lightning.engine.data.batch_parts import parts_of_data
 from fl_lightning.engine.data.batches import BatchParts
-from fl_lightning.engine.data.copies import Copies
+from fl_lightning.engine.data.copies import Copies, training_people_in, without_training_records
 from fl_lightning.engine.data.federated import FederatedData
 from fl_lightning.engine.data.records import without_copies
 from fl_lightning.engine.evaluation import Evaluator
 from fl_lightning.engine.hosts.host import Host
 from fl_lightning.engine.module.local_state import Values, local_names, local_states
+from fl_lightning.engine.module.optimizers import lr_factors
+from fl_lightning.engine.module.stand_in import StandInTrainer
 from fl_lightning.engine.options import FederationOptions, LocalWork
 from fl_lightning.engine.processes import Processes
 from fl_lightning.engine.round.composition import Composition
@@ -35,7 +37,13 @@ from fl_lightning.engine.round.control import ControlRun
 from fl_lightning.engine.round.runner import RoundRunner
 from fl_lightning.engine.server.server_optimizer import ServerOptimizer
 from fl_lightning.engine.site.moving import moving_parameters
-from fl_lightning.engine.site.preparation import batchings_of, cohorts_of, prepare_module, warn_of_restarting_schedules
+from fl_lightning.engine.site.preparation import (
+    batchings_of,
+    cohorts_of,
+    prepare_module,
+    preview_optimizer,
+    warn_of_restarting_schedules,
+)
 from fl_lightning.engine.site.sites import Sites
 from fl_lightning.engine.site.trainer_choice import choose_trainer
 from fl_lightning.errors import UserError
@@ -64,6 +72,7 @@ class Loop(Host):
         if origin.skips_copies and composition.needs(Capability.DISTINCT_RECORDS):
             batchings = without_copies(batchings, copies)
         data.attacked = composition.has_attacks
+        data = without_training_records(data)
         prepare_module(module, data, fabric, batchings[0])
         warn_of_restarting_schedules(module, batchings[0], options.rounds)
         given = BatchParts(work.batch_inputs, work.batch_labels, data.loaders.data_module)
@@ -97,6 +106,8 @@ class Loop(Host):
         self.runner = RoundRunner(self.sites)
         self.server_optimizer = ServerOptimizer(options, model.layout, self.setup.device)
         self.control = ControlRun(runner=self.runner, records=data.clients, server_optimizer=self.server_optimizer)
+        has_plateau = any(config.reduce_on_plateau for config in preview_optimizer(module, batchings[0])[1])
+        self.follows_validation = has_plateau and (not self.needs_guard or _holds_out_nobody_private(data))
 
     def run(self, reporters: Sequence[Reporter], checkpoint: Path | None) -> Outcome:
         if self.processes.rank > 0:
@@ -143,8 +154,16 @@ class Loop(Host):
         cohort = self.setup.cohorts.draw(streams)
         if streams.hides_training:
             cohort = self.processes.from_first(cohort)
+        if self.follows_validation:
+            self.runner.announced = self.processes.from_first(self._lr_factors())
         with self.batch_parts.applied():
             return self.play(self.runner.open(number, self.weights, cohort))
+
+    def _lr_factors(self) -> dict[str, float]:
+        """From the history alone, so that a resumed run has the same."""
+        module, every = self.evaluator.module, self.eval_every
+        with StandInTrainer.for_work(self.setup.batchings[0]).driving(module):
+            return lr_factors(module, self.history[every - 1 :: every])
 
     def evaluate(self, server: Server, weights: Tensor, started: float) -> Metrics:
         self._follow(weights)
@@ -170,6 +189,7 @@ class Loop(Host):
             "round": len(self.history),
             "weights": self.model.layout.named(self.weights),
             "aggregator": self.server_optimizer.state_dict(),
+            "validated": self.evaluator.state_dict(),
             **self.round_state(),
             "partition": self._partition,
             "seeded": not self.setup.streams.secure,
@@ -189,6 +209,13 @@ class Loop(Host):
         self.weights = flatten(state["weights"][name] for name in shapes).to(self.weights)
         self.server_optimizer.load_state_dict(state["aggregator"])
         self.restore(state)
+        self.evaluator.load_state_dict(state["validated"])
         self._follow(self.weights)
         if state["partition"] not in (None, self._partition):
             self.setup.ledger.pool()
+
+
+def _holds_out_nobody_private(data: FederatedData) -> bool:
+    """Under a guarantee, only then may a score that has no noise steer the training."""
+    held_out = data.validation, data.whole_test, data.test, *data.loaders.examples
+    return (data.held_out_is_public or not data.private) and not training_people_in(held_out, data.clients)

@@ -4,7 +4,7 @@ import copy
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,9 @@ from fl_lightning.engine.module.stand_in import StandInTrainer, patched
 from fl_lightning.errors import UserError
 
 log = logging.getLogger(__name__)
+
+LR_FACTOR = "lr_factor/"
+"""Before a parameter group's number, it names what the server announces for a scheduler that watches validation."""
 
 
 def configured_optimizer(module: LightningModule) -> tuple[Optimizer, list[LRSchedulerConfig]]:
@@ -82,34 +85,70 @@ def quickened(optimizer: Optimizer) -> Iterator[None]:
 
 def step_schedulers(module: LightningModule, trainer: StandInTrainer, interval: str, count: int) -> None:
     """After the `count`-th step or epoch."""
-    for config in trainer.lr_scheduler_configs:
+    for place, config in enumerate(trainer.lr_scheduler_configs):
         if config.interval != interval or count % config.frequency:
             continue
-        watched = trainer.means().get(str(config.monitor)) if config.reduce_on_plateau else None
-        if not config.reduce_on_plateau or watched is not None:
+        if not config.reduce_on_plateau:
+            module.lr_scheduler_step(config.scheduler, None)
+        elif (watched := trainer.means().get(str(config.monitor))) is not None:
             module.lr_scheduler_step(config.scheduler, watched)
+            trainer.watched.setdefault(place, []).append(watched)
         elif config.strict and not has_own(module, "validation_step"):
             raise UserError(f"the scheduler monitors '{config.monitor}', which training_step does not log")
-        elif config.strict:
+        elif config.strict and f"{LR_FACTOR}0" not in trainer.announced:
             _tell_of_idle_scheduler(config.monitor)
 
 
 @functools.cache
 def _tell_of_idle_scheduler(monitor: str) -> None:
     log.warning(
-        "The scheduler monitors '%s', but clients run no validation, so their learning rate stays as it is. To lower"
-        " it, monitor a training metric, or schedule it by epochs.",
+        "The scheduler monitors '%s', but the learning rate stays as it is: no validation of the global model logs"
+        " that, or a guarantee covers the validation examples. Schedule it by epochs, or hold out public examples and"
+        " say so with data.public=held_out.",
         monitor,
     )
 
 
 def fast_forward(module: LightningModule, trainer: StandInTrainer) -> None:
-    """Takes new schedulers to where the earlier rounds have left them. One that watches a metric starts anew."""
-    for config in trainer.lr_scheduler_configs:
+    """Takes new schedulers to where the earlier rounds have left them."""
+    for place, config in enumerate(trainer.lr_scheduler_configs):
         elapsed = trainer.global_step if config.interval == "step" else trainer.current_epoch
+        values = trainer.watched.get(place, []) if config.reduce_on_plateau else [None] * (elapsed // config.frequency)
         with warnings.catch_warnings(action="ignore"):
-            for _ in range(0 if config.reduce_on_plateau else elapsed // config.frequency):
-                module.lr_scheduler_step(config.scheduler, None)
+            for value in values:
+                module.lr_scheduler_step(config.scheduler, value)
+    for place, group in enumerate(trainer.optimizers[0].param_groups if trainer.announced else ()):
+        if (factor := trainer.announced.get(f"{LR_FACTOR}{place}")) is not None:
+            group["lr"] = group["lr"] * factor
+
+
+def lr_factors(module: LightningModule, validated: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    """What the schedulers that watch validation make of each learning rate, after rounds with these metrics.
+
+    Sites run no validation, so the server steps a copy for them. It is empty where there is nothing to step by.
+    """
+    optimizer, schedulers = configured_optimizer(module)
+    restore = _restorer_of(optimizer, [config.scheduler for config in schedulers])
+    before, is_followed = [float(group["lr"]) for group in optimizer.param_groups], not validated
+    for config in (config for config in schedulers if config.reduce_on_plateau):
+        values = _validation_figures(str(config.monitor), validated)
+        every = config.frequency if config.interval == "epoch" else 1
+        for value in values[every - 1 :: every]:
+            module.lr_scheduler_step(config.scheduler, value)
+        is_followed |= bool(values)
+    after = [float(group["lr"]) for group in optimizer.param_groups]
+    restore()
+    factors = [now / first if first else 1.0 for first, now in zip(before, after, strict=True)]
+    return {f"{LR_FACTOR}{place}": factor for place, factor in enumerate(factors) if is_followed}
+
+
+def _validation_figures(monitor: str, rounds: Sequence[Mapping[str, Any]]) -> list[float]:
+    """There are none of what training logs, which each site follows itself."""
+    if any(f"train/{monitor.removeprefix('train/')}" in row for row in rounds):
+        return []
+    # A name that the test step logs too is the test's.
+    figures = (row.get(f"global/val_{monitor}", row.get(f"global/{monitor}")) for row in rounds)
+    return [figure for figure in figures if figure is not None]
 
 
 def optimizers_in(value: Any, monitor: str | None = None) -> tuple[list[Optimizer], list[LRSchedulerConfig]]:

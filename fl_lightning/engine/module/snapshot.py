@@ -41,6 +41,7 @@ NOT_STATE = (
         EitherCallback,
     ),
 )
+PLAIN = (Tensor, np.ndarray, np.generic, bool, int, float, str, bytes, type(None))
 MISSING = object()
 Address = tuple[Any, ...]
 """The name of a sequence or an array, or that of a mapping or a class with a key."""
@@ -52,6 +53,13 @@ def same_values(first: Tensor, second: Tensor) -> bool:
     if first.layout != torch.strided or first.device != second.device:
         first, second = first.detach().to_dense(), second.to(first.device).to_dense()
     return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a checkpoint can hold it."""
+    if type(value) is dict:
+        return all(map(is_plain, value.items()))
+    return all(map(is_plain, value)) if type(value) in (list, tuple, set) else isinstance(value, PLAIN)
 
 
 @dataclass

@@ -44,6 +44,9 @@ class StandInTrainer:
         self.callbacks: list = []
         self.optimizers: list = []
         self.lr_scheduler_configs: list = []
+        self.watched: dict[int, list[float]] = {}
+        """For each scheduler that watches a training metric, by its place, the values that it has been given."""
+        self.announced: Mapping[str, float] = {}
         self.skip_backward = self.skip_step = False
         """A callback that computes a step's gradients by itself sets these, to spare the module's own pass."""
         self.examples: int | None = 1

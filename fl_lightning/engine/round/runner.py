@@ -1,6 +1,6 @@
 """One round with both halves in this process, from the broadcast to the release. It changes nothing."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -21,13 +21,21 @@ class RoundRunner:
     Unlike a real server, it also sees the wire from outside, and the receipts that stay at the sites.
     """
 
-    def __init__(self, sites: Sites) -> None:
+    def __init__(self, sites: Sites, announced: Mapping[str, float] = {}) -> None:
+        self.announced = announced
+        """The host's own numbers for the clients, in this round and its replays."""
         self.sites, self.setup, self.callbacks, self.processes = sites, sites.setup, sites.callbacks, sites.processes
 
     def open(self, number: int, weights: Tensor, chosen: Sequence[int], alter: Alter | None = None) -> ServerRound:
-        streams = self.sites.streams_of(number)
         return ServerRound(
-            self.setup, self.callbacks, self.processes, streams=streams, weights=weights, chosen=chosen, alter=alter
+            self.setup,
+            self.callbacks,
+            self.processes,
+            streams=self.sites.streams_of(number),
+            weights=weights,
+            chosen=chosen,
+            alter=alter,
+            announced=self.announced,
         )
 
     def run_round(self, server: ServerRound, turns: Iterable[Turn] | None = None) -> RoundResult:
@@ -53,7 +61,7 @@ class RoundRunner:
         return runner.run_round(runner.open(real.round, real.weights, real.real_clients, alter))
 
     def with_sites(self, **changes: Any) -> Self:
-        return type(self)(replace(self.sites, **changes))
+        return type(self)(replace(self.sites, **changes), self.announced)
 
     def _trained(self, server: ServerRound) -> Iterable[Turn]:
         view, sites = server.view, self.sites

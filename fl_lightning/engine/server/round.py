@@ -1,6 +1,6 @@
 """The server's half of one round: it opens the round, takes the replies and releases their mean."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -32,6 +32,7 @@ class ServerRound:
         weights: The global model.
         chosen: The clients that were drawn for the round.
         alter: Changes each delivery. The round is then a malicious server's replay, and releases nothing.
+        announced: The host's own numbers for the clients, beside the callbacks'.
     """
 
     def __init__(
@@ -44,9 +45,10 @@ class ServerRound:
         weights: Tensor,
         chosen: Sequence[int],
         alter: Alter | None = None,
+        announced: Mapping[str, float] = {},
     ) -> None:
         self.setup, self.callbacks, self.processes, self.alter = setup, callbacks, processes, alter
-        self.view = self._open(streams, weights, chosen)
+        self.view = self._open(streams, weights, chosen, announced)
         self.notes = {callback.key: Notes() for callback in callbacks}
         self.aggregator = Aggregator(self.view, setup, callbacks, self.notes, processes)
         self._broadcasts: dict[int, tuple[Tensor, Tensor]] = {}
@@ -96,7 +98,7 @@ class ServerRound:
         contract = callback.contract
         return not self.setup.ledger.trusts_server(callback.key), contract.attack and not contract.tests_guarantee
 
-    def _open(self, streams: Streams, weights: Tensor, chosen: Sequence[int]) -> Server:
+    def _open(self, streams: Streams, weights: Tensor, chosen: Sequence[int], announced: Mapping[str, float]) -> Server:
         dropped = self.setup.cohorts.dropped(streams, chosen)
         senders = [client for client in chosen if client not in dropped]
         equal = self.callbacks.needs(Capability.EQUAL_WEIGHTS)
@@ -109,7 +111,7 @@ class ServerRound:
             cohort=(*senders, *synthetic),
             weights=weights,
             counts=counts | dict.fromkeys(synthetic, 1),
-            announced=self.callbacks.announced(),
+            announced={**announced, **self.callbacks.announced()},
             synthetic_clients=synthetic,
             streams=streams,
             extras=self.callbacks.broadcast_extras(),

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from lightning_utilities import apply_to_collection
@@ -20,7 +19,15 @@ from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.api.views import Turn
 from fl_lightning.engine.lightning_classes import has_own
 from fl_lightning.engine.module.rehearsal import runs_blind
-from fl_lightning.engine.module.snapshot import Address, Snapshot, same_values, unchanged, watched_layers
+from fl_lightning.engine.module.snapshot import (
+    PLAIN,
+    Address,
+    Snapshot,
+    is_plain,
+    same_values,
+    unchanged,
+    watched_layers,
+)
 from fl_lightning.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -29,7 +36,6 @@ STATE_KEY = ".module"
 """Its place in a site's state, beside the callbacks' keys."""
 SWITCHES_KEY = ".switches"
 WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-PLAIN = (Tensor, np.ndarray, np.generic, bool, int, float, str, bytes, type(None))
 
 
 class ModuleState:
@@ -55,7 +61,7 @@ class ModuleState:
         self._check_frozen(turn)
         own = {address: value for address, value in changed.items() if self._is_state(address, value)}
         # A flag that outlived the object that it stands for would break the next turn, so it is all or nothing.
-        if own and _is_plain(own):
+        if own and is_plain(own):
             turn.states[STATE_KEY] = apply_to_collection(own, Tensor, Tensor.detach)
         self._tell(own)
 
@@ -92,7 +98,7 @@ class ModuleState:
                 "Training changes %s, which is neither a parameter nor a buffer. %s, and the global model does not"
                 " get it. To have it averaged, register it as a buffer of floats.",
                 ", ".join(map(_name_of, new[:5])),
-                "Each client keeps its own" if _is_plain(changed) else "It starts anew in each turn",
+                "Each client keeps its own" if is_plain(changed) else "It starts anew in each turn",
             )
 
 
@@ -177,10 +183,3 @@ def _differ(first: Any, second: Any) -> bool:
 
 def _name_of(address: Address) -> str:
     return ".".join(map(str, address)).lstrip(".")
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether a checkpoint can hold it."""
-    if type(value) is dict:
-        return all(map(_is_plain, value.items()))
-    return all(map(_is_plain, value)) if type(value) in (list, tuple, set) else isinstance(value, PLAIN)

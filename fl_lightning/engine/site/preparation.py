@@ -71,7 +71,8 @@ def _not_followed(habits: LoaderHabits, work: LocalWork, *, private: bool) -> It
 
 
 def warn_of_restarting_schedules(module: LightningModule, batching: Batching, rounds: int) -> None:
-    if rounds > 1 and batching.scheduled_rounds is None and preview_optimizer(module, batching)[1]:
+    counts_steps = any(not config.reduce_on_plateau for config in preview_optimizer(module, batching)[1])
+    if rounds > 1 and batching.scheduled_rounds is None and counts_steps:
         log.warning(
             "%s's learning-rate schedule starts anew in every round, and so gets no further than %d steps. Set"
             " schedule=run (client.schedule in a config) to make it follow the rounds.",

@@ -54,6 +54,8 @@ TRAINING_HOOKS = (
     "on_train_end",
 )
 BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end")
+WATCHED_KEY = ".watched"
+"""In a site's state, what its schedulers have seen of its training."""
 LOSS_SCALE = 2.0**10
 """Under fp16 each client starts its own scaler. torch's 2^16 would spend a short turn's steps on backing off."""
 
@@ -181,6 +183,8 @@ class _Fit:
             turn.streams.round,
             federated_turn=turn,
             examples=None,
+            announced=turn.delivery.server.announced,
+            watched=turn.states.get(WATCHED_KEY, {}),
             callbacks=list(callbacks),
             num_training_batches=len(turn.epochs[0]),
             precision=owner.precision.precision,
@@ -207,6 +211,8 @@ class _Fit:
             finally:
                 self.turn.cleanup.close()
             self.turn.logged = trainer.means()
+            if trainer.watched and self.turn.guard is None:
+                self.turn.states[WATCHED_KEY] = trainer.watched
             self.module.zero_grad()
 
     def _start_watch(self) -> None:

@@ -20,6 +20,7 @@ from torch.utils.data import (
 from fl_lightning.engine.api.streams import Streams
 from fl_lightning.engine.data import batches
 from fl_lightning.engine.data.capture import BatchSamples
+from fl_lightning.engine.data.copies import trained_on, warn_of_training_records
 from fl_lightning.engine.data.federated import MIN_PUBLIC, public_size
 from fl_lightning.engine.data.loaders import flattened, samples_of
 from fl_lightning.engine.data.samples import DatasetSamples, Samples
@@ -106,10 +107,11 @@ def validation_loaders(trainer: Trainer) -> list[Any]:
 
 def held_out(trainer: Trainer, module: LightningModule) -> tuple[Samples | None, Samples | None]:
     """The public split and the test set, from the validation loader or, saying so, from the training data."""
-    validation = _examples(next(iter(validation_loaders(trainer)), ()), module, may_iterate=True)
+    loader = next(iter(validation_loaders(trainer)), ())
+    validation = _examples(loader, _untrained(loader, trainer.train_dataloader), module, may_iterate=True)
     if size := public_size(len(validation)):
         return validation.head(size), validation.subset(torch.arange(size, len(validation)))
-    training = _examples(trainer.train_dataloader, module, may_iterate=False)
+    training = _examples(trainer.train_dataloader, known_samples(trainer.train_dataloader), module, may_iterate=False)
     if not len(training):
         return None, validation if len(validation) else None
     log.warning(
@@ -122,9 +124,18 @@ def held_out(trainer: Trainer, module: LightningModule) -> tuple[Samples | None,
     return training.head(500), validation if len(validation) else training
 
 
-def _examples(loader: Any, module: LightningModule, *, may_iterate: bool) -> Samples:
+def _untrained(loader: Any, train_loader: Any) -> Samples | None:
+    """A validation loader's records, less the training records among them as far as others are left."""
+    samples, training = known_samples(loader), known_samples(train_loader)
+    if not samples or not training or not (is_trained := trained_on([samples], [training], compare=True)[0]).any():
+        return samples
+    warn_of_training_records(is_trained)
+    rest = samples.subset(torch.where(~is_trained)[0])
+    return rest if public_size(len(rest)) else samples
+
+
+def _examples(loader: Any, samples: Samples | None, module: LightningModule, *, may_iterate: bool) -> Samples:
     """Goes by the dataset where there is one: iterating would move the loader's own random state."""
-    samples = known_samples(loader)
     if samples is None:
         return BatchSamples.of(list(_first_batches(loader if may_iterate else (), module)))
     samples = samples.subset(Streams(0).shared("public").permutation(len(samples))).head(MOST_HELD_OUT)
