@@ -103,9 +103,7 @@ def main() -> None:
     parser.add_argument("--pfl-python", help="the Python of an environment with pfl 0.6.0; without it pfl is left out")
     parser.add_argument("--networks", nargs="+", default=NETWORKS[:2], choices=NETWORKS)
     parser.add_argument("--workloads", nargs="+", default=list(ROUNDS), choices=list(ROUNDS))
-    parser.add_argument(
-        "--also", nargs="+", default=[], choices=["plain", "sequential", "private"], help="further simulators"
-    )
+    parser.add_argument("--also", nargs="+", default=[], choices=["plain", "compiled", "sequential", "private"])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--bf16", action="store_true", help="train in bf16 and not in float32")
     parser.add_argument("--rounds", type=int, help="of one run; by default 6 on A and 20 on B")
@@ -116,6 +114,7 @@ def main() -> None:
     further = {
         "private": Simulator(sys.executable, "with_ours.py", ("--private",)),
         "plain": Simulator(sys.executable, "with_plain.py"),
+        "compiled": Simulator(sys.executable, "with_plain.py", ("--compile",)),
         "sequential": Simulator(sys.executable, "with_ours.py", ("--engine=sequential",)),
     }
     simulators = {"ours": Simulator(sys.executable, "with_ours.py")}

@@ -9,6 +9,7 @@ workload, arguments = workloads.arguments()
 if workloads.PROCESSES > 1:
     dist.init_process_group("gloo")
 network = workloads.for_peers(arguments.network, arguments.device)
+forward = torch.compile(network, dynamic=False) if arguments.compile else network
 images, labels = workloads.load(arguments.data, "train", arguments.device)
 parameters, shards = list(network.parameters()), torch.randperm(len(images)).view(workload.clients, -1)
 weights, cohorts = [tensor.detach().clone() for tensor in parameters], torch.Generator().manual_seed(arguments.seed)
@@ -23,7 +24,7 @@ for _ in range(arguments.rounds):
             for rows in shard[torch.randperm(len(shard))].split(workload.batch_size):
                 optimizer.zero_grad()
                 with torch.autocast(arguments.device, torch.bfloat16, enabled=arguments.bf16):
-                    loss = F.cross_entropy(network(images[rows]), labels[rows])
+                    loss = F.cross_entropy(forward(images[rows]), labels[rows])
                 loss.backward()
                 optimizer.step()
         total += torch.cat([tensor.detach().flatten() for tensor in parameters])

@@ -45,6 +45,7 @@ def arguments() -> tuple[Workload, argparse.Namespace]:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--engine", default="auto", help="only ours has a choice")
     parser.add_argument("--private", action="store_true", help="ours trains by DP-SGD, with secret noise")
+    parser.add_argument("--compile", action="store_true", help="the plain loop uses torch.compile")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--bf16", action="store_true")
     parsed = parser.parse_args()

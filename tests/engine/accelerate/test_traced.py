@@ -4,6 +4,7 @@ import itertools
 import logging
 import random
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from user_networks import Net
 from fl_lightning import FederatedData, Reporter
 from fl_lightning.callbacks import ClientDP
 from fl_lightning.engine.accelerate.tracing import rules
-from fl_lightning.engine.accelerate.training import trainer
+from fl_lightning.engine.accelerate.training import scheduling, trainer
 from fl_lightning.errors import DivergedError, UserError
 from fl_lightning.models import Classifier
 from fl_lightning.toolkit.data import ArraySamples
@@ -274,6 +275,40 @@ def test_a_change_between_rounds_is_followed(where, caplog):
     assert_stacks_alike(Weighted, caplog, reporters=[Halves()])
 
 
+def test_a_relu_that_rounding_switches_does_not_cost_the_stack(monkeypatch):
+    class OnTheEdge(Net):
+        def build(self):
+            super().build()
+            self.edge = nn.Parameter(torch.ones(1, 1))
+
+        def forward(self, x):
+            kink = F.relu(F.linear(torch.ones(1, 1, dtype=x.dtype), self.edge) - 1)
+            return super().forward(x) * (self.edge + kink / 20)
+
+    monkeypatch.setitem(
+        rules.RULES, F.linear, lambda input, weight, bias=None: rules.linear(input, weight, bias) + 1e-12
+    )
+    assert run(OnTheEdge, "auto")[0] == "stacked"
+
+
+def test_a_rule_that_is_a_little_wrong_fails_the_second_try_too(monkeypatch):
+    monkeypatch.setitem(
+        rules.RULES, F.linear, lambda input, weight, bias=None: rules.linear(input, weight, bias) * 1.02
+    )
+    with pytest.raises(UserError, match="another gradient"):
+        run(Net, "stacked")
+
+
+@pytest.mark.parametrize(
+    ("cohort", "activations", "sizes"),
+    [(5, 2**18, [1, 2, 2]), (2, 2**18, [1, 1]), (16, 2**18, [4] * 4), (5, 2**20, [1] * 5)],
+)
+def test_large_batches_share_a_stack_where_their_activations_are_few(cohort, activations, sizes):
+    stacks = scheduling.StackSizes(clients=1, most_clients=10, threads=1, at_once=1)
+    stacks.limit_activations(activations)
+    assert list(map(len, stacks.groups(range(cohort), [SimpleNamespace(records=100)] * cohort))) == sizes
+
+
 def test_a_wrong_rule_does_not_pass_the_first_step(monkeypatch):
     def first_clients(input, weight, bias=None):
         return rules.linear(input, weight[:1].expand_as(weight), bias)
@@ -319,7 +354,7 @@ def test_threads_give_the_same_weights():
 
 def test_a_step_with_many_activations_is_stacked_for_fewer_clients(caplog, monkeypatch):
     sizes, stack = [], trainer.Stack
-    monkeypatch.setattr(trainer, "MOST_ACTIVATIONS", 150)
+    monkeypatch.setattr(scheduling, "MOST_ACTIVATIONS", 150)
     monkeypatch.setattr(trainer, "Stack", lambda works, *rest: sizes.append(len(works)) or stack(works, *rest))
     assert_stacks_alike(Net, caplog)
     assert max(sizes) == 2

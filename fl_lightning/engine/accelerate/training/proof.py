@@ -26,9 +26,15 @@ from fl_lightning.engine.site.sequential import TRAINING_HOOKS, SequentialTraine
 
 TOLERANCE = 1e-2
 """Relative. Rounding alone can switch a ReLU on or off, so float32 gradients agree far less closely than losses."""
+NEAR, SHIFT = 0.1, 1e-4
+"""A gradient that is so near gets a second try, with each weight moved by this share of itself. Zeros stay zeros."""
 SHAPES_SEEN = 8
 LARGEST_ON_A_CPU = 2**23
 AROUND_THE_STEP = (*TRAINING_HOOKS, "configure_gradient_clipping", "backward", "optimizer_step", "lr_scheduler_step")
+
+
+class _NearMiss(Untraceable):
+    """A gradient differs by no more than one switched ReLU could explain."""
 
 
 def stacked_trainer(
@@ -74,11 +80,19 @@ def _without_autocast(trainer: StackedTrainer, clients: Sequence[Samples]) -> St
 
 
 def _compare_first_steps(trainer: StackedTrainer, clients: Sequence[Samples]) -> None:
+    """With about one start in a few hundred, rounding switches a ReLU that matters. A fault shows at both tries."""
+    try:
+        _compare_one_step(trainer, clients, shift=0)
+    except _NearMiss:
+        _compare_one_step(trainer, clients, shift=SHIFT)
+
+
+def _compare_one_step(trainer: StackedTrainer, clients: Sequence[Samples], shift: float) -> None:
     model = trainer.sequential.model
-    works = [trainer.work(turn) for turn in _turns(trainer, clients)]
+    works = [trainer.work(turn) for turn in _turns(trainer, clients, shift)]
     (stack,) = trainer.stacks_of(works)
     _on_one_thread(stack)
-    for row, (work, expected) in enumerate(zip(works, _turns(trainer, clients), strict=True)):
+    for row, (work, expected) in enumerate(zip(works, _turns(trainer, clients, shift), strict=True)):
         pairs = zip(stack.optimizer.gradients, model.layout.parameters, strict=True)
         found = [torch.zeros(shape, device=model.device) if own is None else own[row] for own, (_, shape) in pairs]
         _compare(work.turn, found, expected, _sequential_gradients(trainer, expected))
@@ -102,14 +116,14 @@ def _check_loading(trainer: StackedTrainer, clients: Sequence[Samples]) -> None:
         trainer.limit_read_ahead(sum(tensor.nbytes for tensor in records[0].tensors))
 
 
-def _turns(trainer: StackedTrainer, clients: Sequence[Samples]) -> list[Turn]:
+def _turns(trainer: StackedTrainer, clients: Sequence[Samples], shift: float = 0) -> list[Turn]:
     """Two with other examples and other weights, so that a mix-up between them would show."""
     setup, streams, batching = trainer.setup, Streams(0, 1), trainer.setup.batchings[0]
     nudge = streams.shared("proof").normal_like(setup.initial) / 100
     nudge[setup.layout.trained_size :] = 0
-    positions, turns = torch.arange(batching.records), []
+    factors, positions, turns = 1 + shift * nudge.sign(), torch.arange(batching.records), []
     for seed, (weights, order) in enumerate([(setup.initial, positions), (setup.initial + nudge, positions.flip(0))]):
-        turns.append(Turn.on_trial(weights, setup.layout, clients[0], batching, Streams(seed, 1)))
+        turns.append(Turn.on_trial(weights * factors, setup.layout, clients[0], batching, Streams(seed, 1)))
         turns[-1].epochs = [[order[: batching.batch_size]]]
     return turns
 
@@ -132,7 +146,8 @@ def _compare(found: Turn, gradients: list[Tensor], expected: Turn, expected_grad
     floor = float(whole.norm()) * TOLERANCE**2
     for (name, _), ours, theirs in zip(found.layout.parameters, gradients, expected_gradients, strict=True):
         if not (ours - theirs).norm() <= TOLERANCE * theirs.norm() + floor:
-            raise Untraceable(f"in a stack, its first step gives {name} another gradient")
+            refusal = _NearMiss if (ours - theirs).norm() <= NEAR * theirs.norm() else Untraceable
+            raise refusal(f"in a stack, its first step gives {name} another gradient")
     # Adam blows such a gradient up to a whole step, so updates are compared where the gradients agree closely.
     counts = torch.ones_like(found.trained, dtype=torch.bool)
     counts[: len(whole)] = (flatten(gradients) - whole).abs() <= TOLERANCE * whole.abs()

@@ -17,16 +17,29 @@ STACK_LIMITS = {"cpu": (100, 10), "cuda": (4096, 16)}
 SMALL_BATCH, SMALL_BATCH_LIMITS = 10, (170, 17)
 """With batches this small, the fixed costs of a step matter more than the cache."""
 MOST_VALUES = 2**26
+MOST_ACTIVATIONS = 2**28
+"""In one stack's step. A language model's logits, or a volume's features, soon fill the memory."""
 CACHED_VALUES = 2**16
 """More clients than the limit share a stack where all their weights are no more than these."""
+CACHED_ACTIVATIONS = 2**20
+"""Or where their activations are no more than these, as long as that leaves the threads `FEWEST_STACKS` to share."""
+FEWEST_STACKS = 3
 STACKS_PER_THREAD = 3
 
 
 @dataclass
 class StackSizes:
-    """The most clients in a stack, the threads that take steps, and the most stacks in progress."""
+    """How a cohort is cut into stacks.
+
+    Args:
+        clients: So many may always share a stack.
+        most_clients: So many may where the cohort still fills a few stacks.
+        threads: They take the steps.
+        at_once: The most stacks in progress.
+    """
 
     clients: int
+    most_clients: int
     threads: int
     at_once: int
 
@@ -38,13 +51,22 @@ class StackSizes:
         if device.type == "cpu" and batch_size <= SMALL_BATCH:
             examples, clients = SMALL_BATCH_LIMITS
         clients = max(clients, CACHED_VALUES // setup.layout.size)
-        clients = max(min(examples // batch_size, clients, MOST_VALUES // setup.layout.size), 1)
-        return cls(clients, threads, 1 if threads == 1 else STACKS_PER_THREAD * threads)
+        most = max(min(clients, MOST_VALUES // setup.layout.size), 1)
+        at_once = 1 if threads == 1 else STACKS_PER_THREAD * threads
+        return cls(min(max(examples // batch_size, 1), most), most, threads, at_once)
+
+    def limit_clients(self, most: int) -> None:
+        self.clients, self.most_clients = min(self.clients, most), min(self.most_clients, most)
+
+    def limit_activations(self, of_a_client: int) -> None:
+        self.limit_clients(max(MOST_ACTIVATIONS // of_a_client, 1))
+        self.limit_clients(max(CACHED_ACTIVATIONS // of_a_client, self.clients))
 
     def groups(self, cohort: Sequence[int], batchings: Sequence[Batching]) -> list[list[int]]:
         """Clients of like size share a stack."""
         ordered = sorted(cohort, key=lambda client: -batchings[client].records)
-        count = math.ceil(len(ordered) / self.clients)
+        small_stacks, large_stacks = (math.ceil(len(ordered) / size) for size in (self.clients, self.most_clients))
+        count = max(large_stacks, min(small_stacks, FEWEST_STACKS))
         return [ordered[len(ordered) * part // count : len(ordered) * (part + 1) // count] for part in range(count)]
 
 

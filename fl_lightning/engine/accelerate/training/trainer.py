@@ -20,8 +20,6 @@ log = logging.getLogger(__name__)
 
 MOST_LOADED_BYTES = 2**30
 """A data set with code of its own is read ahead, a whole turn at a time."""
-MOST_ACTIVATIONS = 2**28
-"""In one stack's step. A language model's logits, or a volume's features, soon fill the memory."""
 
 
 class StackedTrainer:
@@ -45,12 +43,11 @@ class StackedTrainer:
         turn = bytes_a_record * max(batching.steps * batching.batch_size for batching in self.setup.batchings)
         if (turns := MOST_LOADED_BYTES // max(turn, 1)) < 2:
             raise Untraceable("a client's batches for one round are too large to be read ahead")
-        self.sizes.clients = min(self.sizes.clients, turns // 2)
-        self.sizes.at_once = min(self.sizes.at_once, turns // self.sizes.clients)
+        self.sizes.limit_clients(turns // 2)
+        self.sizes.at_once = min(self.sizes.at_once, turns // self.sizes.most_clients)
 
     def limit_activations(self, turn: Turn) -> None:
-        activations = self.work(turn).steps[0].replay.activations
-        self.sizes.clients = min(self.sizes.clients, max(MOST_ACTIVATIONS // activations, 1))
+        self.sizes.limit_activations(self.work(turn).steps[0].replay.activations)
 
     def train(self, groups: Sequence[Sequence[Turn]], callbacks: Composition) -> None:
         if self.sequential.guard is not None:
