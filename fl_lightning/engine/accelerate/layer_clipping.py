@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fl_lightning.engine.accelerate.shared_weights import (
@@ -134,6 +135,10 @@ class LayerClipper:
             for call, layer in self.layers.items()
             if (bias := layer.arguments.get("bias")) in self.copied and len(replay.readers[bias]) == 1
         }
+        first_readers = replay.readers.get(replay.tape.batch[0], [None])
+        self._starts_with_a_convolution = all(
+            call in self.layers and call.function is F.conv2d for call in first_readers
+        )
         self._weights = sum(map(Tensor.numel, step.module.parameters()))
         self._gradient_values = sum(weight.values_a_record for weight in self.shared)
         self._gradient_values += sum(map(Tensor.numel, self.copied.values()))
@@ -142,8 +147,8 @@ class LayerClipper:
         self, sums: Sums, batch: Sequence[Tensor], clip: float, *, step: RecordStep, scale: float, dropout: bool
     ) -> tuple[Tensor, list[int]]:
         """For the records' tensors, stacked. Returns their losses, and the rows that it has left out as unsafe."""
-        found = _Terms(self)
-        losses = self._backward(self._as_recorded(batch), found, step, scale, dropout)
+        found, batch = _Terms(self), self._as_recorded(batch)
+        losses = self._backward(batch, found, step, scale, dropout)
         terms, left_out = found.terms, layer_terms.ill_conditioned(found.terms, clip).cpu()
         rows = torch.where(left_out)[0].tolist()
         if len(rows) < len(left_out):
@@ -162,11 +167,13 @@ class LayerClipper:
         return math.ceil(records / max(room // (activations + self._gradient_values), 1))
 
     def _as_recorded(self, batch: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Stored pixels are scaled here, or by the kernel that reads them."""
+        """Stored pixels are scaled here, or by the kernel that reads them. A convolution gets channels-last images."""
         inputs, symbol = batch[0], self.replay.tape.batch[0]
-        if inputs.dtype != torch.uint8 or symbol.dtype == torch.uint8 or self.replay.takes_pixels(symbol):
-            return batch
-        return [scaled_channels_last(inputs).to(symbol.dtype), *batch[1:]]
+        if inputs.dtype != symbol.dtype and inputs.dtype == torch.uint8 and not self.replay.takes_pixels(symbol):
+            inputs = scaled_channels_last(inputs).to(symbol.dtype)
+        if self._starts_with_a_convolution:
+            inputs = inputs.movedim(2, -1).contiguous().movedim(-1, 2)
+        return [inputs, *batch[1:]]
 
     def _backward(
         self, batch: Sequence[Tensor], found: "_Terms", step: RecordStep, scale: float, dropout: bool

@@ -77,9 +77,13 @@ class SharedWeight(NamedTuple):
         left, right = _factors(layer, x, g)
         if layer.call.function is F.embedding:
             return [(partial(layer_terms.embedding_term, self.parameter), [left, right])]
-        if layer.is_ghost or not products.fits_weight_gradients(right, right.shape[2]):
+        if layer.is_ghost:
             return [(partial(layer_terms.linear_term, self.parameter), [right, left])]
-        gradients = products.weight_gradients(left[:, None], right[:, None], products.Window())
+        # With AVX2, torch's product is the faster.
+        if products.INSTRUCTIONS == "avx512" and products.fits_weight_gradients(right, right.shape[2]):
+            gradients = products.weight_gradients(left[:, None], right[:, None], products.Window())
+        else:
+            gradients = left.mT @ right
         return [(partial(layer_terms.explicit_term, self.parameter), [gradients])]
 
     def _convolution_term(self, layer: Layer, x: Tensor, g: Tensor) -> PendingTerm:
@@ -107,7 +111,9 @@ def shared_weight(symbol: Symbol, parameter: Tensor, readers: Readers) -> Shared
 
 
 def bias_gradients(layer: Layer, g: Tensor) -> Tensor:
-    return _in_rows(g if layer.call.function is F.linear else g.movedim(2, -1)).sum(1)
+    channels = g.ndim - 1 if layer.call.function is F.linear else 2
+    positions = [axis for axis in range(1, g.ndim) if axis != channels]
+    return g.sum(positions) if positions else g
 
 
 def explicit_terms(gradients: Sequence[tuple[Tensor, Tensor]]) -> list[PendingTerm]:

@@ -28,14 +28,13 @@ def clip_factors(norms: Tensor, clip: float) -> Tensor:
 
 def squared_norms(rows: Tensor) -> Tensor:
     """Of each row of a matrix, in float64."""
-    records, values = rows.shape
+    values = rows.shape[1]
     if values <= BLOCK:
         return in_float64(vector_norm(rows, dim=1)).square()
-    # Most layers' sizes can be cut into equal blocks, which leaves no rest to take care of.
-    block = math.gcd(values, BLOCK) if values % SMALLEST_BLOCK == 0 else BLOCK
-    whole = values // block * block
-    squares = in_float64(vector_norm(rows[:, :whole].reshape(records, whole // block, block), dim=2)).square().sum(1)
-    return squares if whole == values else squares + squared_norms(rows[:, whole:])
+    if rest := values % SMALLEST_BLOCK:
+        return squared_norms(rows[:, :-rest]) + squared_norms(rows[:, -rest:])
+    blocks = rows.unflatten(1, (-1, math.gcd(values, BLOCK)))
+    return in_float64(vector_norm(blocks, dim=2)).square().sum(1)
 
 
 @full_float32()

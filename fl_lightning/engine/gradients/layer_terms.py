@@ -38,8 +38,9 @@ class Term(NamedTuple):
 
 def ill_conditioned(terms: Sequence[Term], clip: float) -> Tensor:
     """The records whose clipped gradient could be longer than the clip, by cancellation, overflow or NaN."""
-    squares = torch.stack([term.squared_norms for term in terms]).sum(0)
-    bounds = torch.stack([term.squared_bounds for term in terms]).sum(0)
+    squares = bounds = torch.stack([term.squared_norms for term in terms]).sum(0)
+    if any(term.squared_bounds is not term.squared_norms for term in terms):
+        bounds = torch.stack([term.squared_bounds for term in terms]).sum(0)
     return ~(bounds <= (MOST_CANCELLATION * squares.clamp(min=clip**2)).clamp(max=LARGEST_BOUND))
 
 
@@ -52,9 +53,13 @@ def add_clipped_terms(sums: clipping.Sums, terms: Sequence[Term], clip: float) -
     for parameters, _, weighted_sum, _ in terms:
         total = weighted_sum(factors_like(parameters[0].dtype, parameters[0].device))
         parts = total.split([own.numel() for own in parameters]) if len(parameters) > 1 else [total]
-        gradients += [(own, part.reshape(own.shape)) for own, part in zip(parameters, parts, strict=True)]
+        gradients += zip(parameters, map(_in_the_shape_of, parameters, parts), strict=True)
     for parameter, gradient in gradients:
         clipping.add_to(sums, parameter, gradient)
+
+
+def _in_the_shape_of(parameter: Tensor, gradient: Tensor) -> Tensor:
+    return gradient if gradient.shape == parameter.shape else gradient.reshape(parameter.shape)
 
 
 def explicit_term(parameter: Tensor, gradients: Tensor) -> Term:
@@ -64,7 +69,7 @@ def explicit_term(parameter: Tensor, gradients: Tensor) -> Term:
 
 def joined_term(parameters: Sequence[Tensor], *gradients: Tensor) -> Term:
     """One term for many small parameters, whose arithmetic would take less time than the calls for it."""
-    parts = [own.reshape(len(own), parameter.numel()) for parameter, own in zip(parameters, gradients, strict=True)]
+    parts = [own if own.ndim == 2 else own.reshape(len(own), math.prod(own.shape[1:])) for own in gradients]
     rows = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
     squares = clipping.squared_norms(rows)
     return Term(parameters, squares, lambda factors: factors @ rows, squares)

@@ -114,6 +114,7 @@ class SampleGradients:
         """Returns the units that it has left out."""
         left_out: list[int] = []
         options = {"step": self.step, "scale": self.plan.scale, "dropout": dropout}
+        stacked = functools.partial(self._stacked, collate=self.records.unscaled_batch)
         for group in self.by_form(units):
             members = list(group)
             first = self._first(members, group)
@@ -125,8 +126,7 @@ class SampleGradients:
                 self._before_draws()
             for chunk in _chunks(members, clipper.passes_for(len(members))):
                 try:
-                    batch = self._stacked(chunk, group, self.records.unscaled_batch)
-                    losses, rows = clipper.add(sums, batch, clip, **options)
+                    losses, rows = clipper.add(sums, stacked(chunk, group), clip, **options)
                 except STEP_ERRORS as error:
                     log.debug("The recorded step failed, so these records take another route: %s", error)
                     left_out += chunk

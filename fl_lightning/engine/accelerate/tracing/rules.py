@@ -225,7 +225,9 @@ def instance_norm(input: Tensor, *, weight: Any, bias: Any, use_input_stats: boo
 
 def layer_norm(input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
     shape = (*[1] * (input.ndim - 1 - len(normalized_shape)), *normalized_shape)
-    return _scaled_and_shifted(F.layer_norm(input, normalized_shape, eps=eps), weight, bias, shape)
+    # Without a weight and a bias, torch's CPU kernel takes a loop that is not vectorized.
+    neutral = input.new_ones(normalized_shape), input.new_zeros(normalized_shape)
+    return _scaled_and_shifted(F.layer_norm(input, normalized_shape, *neutral, eps), weight, bias, shape)
 
 
 def batch_norm(
