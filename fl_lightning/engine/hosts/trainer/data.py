@@ -124,7 +124,7 @@ def held_out(trainer: Trainer, module: LightningModule) -> tuple[Samples | None,
     return training.head(500), validation if len(validation) else training
 
 
-def _untrained(loader: Any, train_loader: Any) -> Samples | None:
+def _untrained(loader: Any, train_loader: Any) -> DatasetSamples | None:
     """A validation loader's records, less the training records among them as far as others are left."""
     samples, training = known_samples(loader), known_samples(train_loader)
     if not samples or not training or not (is_trained := trained_on([samples], [training], compare=True)[0]).any():
@@ -134,7 +134,7 @@ def _untrained(loader: Any, train_loader: Any) -> Samples | None:
     return rest if public_size(len(rest)) else samples
 
 
-def _examples(loader: Any, samples: Samples | None, module: LightningModule, *, may_iterate: bool) -> Samples:
+def _examples(loader: Any, samples: DatasetSamples | None, module: LightningModule, *, may_iterate: bool) -> Samples:
     """Goes by the dataset where there is one: iterating would move the loader's own random state."""
     if samples is None:
         return BatchSamples.of(list(_first_batches(loader if may_iterate else (), module)))
