@@ -4,12 +4,12 @@ import math
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fl_lightning.datamodules.images.dicom import is_dicom, read_dicom
 from fl_lightning.datamodules.images.frames import MAX_CHANNELS, PNG_START, check_frame
@@ -80,6 +80,15 @@ def tiff_mask(path: Path, decoded: np.ndarray) -> np.ndarray:
             raise ValueError(f"it has {len(tiff.pages)} pages; save one mask with a value for each class, or NIfTI")
         is_inverted = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and decoded.dtype == np.uint8
     return 255 - decoded if is_inverted else decoded
+
+
+def palette_of(path: Path) -> dict[int, np.ndarray]:
+    """The colour of each index that a picture's pixels use. Empty for a picture without a palette."""
+    with suppress(UnidentifiedImageError), Image.open(path, formats=FORMATS) as image:
+        if image.mode == "P":
+            indices, firsts = np.unique(np.asarray(image), return_index=True)
+            return dict(zip(indices.tolist(), np.asarray(image.convert("RGB")).reshape(-1, 3)[firsts], strict=True))
+    return {}
 
 
 def _deep_tiff(path: Path) -> Pixels | None:

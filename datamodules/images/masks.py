@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, combinations
+from itertools import chain, combinations, pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from fl_lightning.datamodules.corpus import Corpus, Source, Split, key_of
 from fl_lightning.datamodules.images.arrays import ImageArrays
-from fl_lightning.datamodules.images.decoding import decoding, tiff_mask
+from fl_lightning.datamodules.images.decoding import decoding, palette_of, tiff_mask
 from fl_lightning.datamodules.images.files import ImageFiles
 from fl_lightning.datamodules.images.reading import ImageReading
 from fl_lightning.datamodules.images.storage import file_identity, stored
@@ -191,6 +191,8 @@ def segmented(corpus: Corpus, origins: Sequence[object], options: DataOptions) -
     classes = MaskClasses.among(present, origins, declared)
     if declared is None:
         _refuse_edges(source, present, origins, classes)
+        if isinstance(source, MaskedFiles) and len(classes.values) > 2:
+            _refuse_mixed_palettes(source.masks)
     highest = torch.from_numpy(classes.ids(np.array([values[-1] for values in present]))).view(-1, 1, 1)
     splits = {name: replace(split, labels=highest[split.inputs]) for name, split in corpus.splits().items()}
     rare = None if declared else _rare_class(Split.joined(list(splits.values())), present, source, classes)
@@ -212,6 +214,24 @@ def _refuse_edges(source: Any, present: Sequence[np.ndarray], origins: Sequence[
             f"{origin}: the mask has the value {_name(min(thin))} only in thin lines, {BLURRED}. If that is a class,"
             " list the classes in data.ranges.mask"
         )
+
+
+def _refuse_mixed_palettes(paths: Sequence[Path]) -> None:
+    """Where one index has two colours, and each colour keeps to one index, either could be what marks a class."""
+    files: dict[tuple[int, int], Path] = {}
+    for path in paths:
+        with decoding(path):
+            for index, colour in palette_of(path).items():
+                files.setdefault((index, without_colours(colour[None, None]).item()), path)
+    if len({value for _, value in files}) < len(files):
+        return
+    for (index, value), (next_index, other) in pairwise(sorted(files)):
+        if index == next_index:
+            raise UserError(
+                f"the masks' palettes differ: index {index} is {_name(value)} in {files[index, value]} and"
+                f" {_name(other)} in {files[index, other]}; save them with one palette or, if these are two classes,"
+                " list them in data.ranges.mask"
+            )
 
 
 def _rare_class(examples: Split, present: Sequence[np.ndarray], source: Source, classes: MaskClasses) -> str | None:

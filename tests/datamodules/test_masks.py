@@ -85,3 +85,35 @@ def test_a_volumes_mask_lies_where_it_marks(saved):
     scan, ids = (data.whole_test or data.test).head(1).whole()
     assert ids.sum() == mask.sum()
     assert (scan[:, 0][ids == 1] == 1).all()
+
+
+BLACK, RED, GREEN = (0, 0, 0), (255, 0, 0), (0, 255, 0)
+
+
+def with_palettes(*palettes):
+    """The files take turns at the palettes, and use each of their indices."""
+
+    def save(path, row):
+        colours = palettes[row % len(palettes)]
+        indices = MASK.copy()
+        indices[8:, 10:] = len(colours) - 1
+        image = Image.fromarray(indices)
+        image.putpalette([part for colour in colours for part in colour])
+        image.save(path)
+
+    return save
+
+
+def test_one_index_in_two_colours_is_ambiguous():
+    with pytest.raises(UserError, match=r"index 1 is #00ff00 in .*1\.png and #ff0000 in .*0\.png"):
+        pictures(with_palettes([BLACK, RED], [BLACK, GREEN]))
+
+
+def test_colours_mark_the_classes_where_each_file_numbers_them_anew():
+    data = pictures(with_palettes([BLACK, RED], [BLACK, GREEN], [BLACK, RED, GREEN]))
+    assert data.clients[0].whole()[1].unique().tolist() == [0, 1, 2]
+
+
+def test_listed_colours_settle_what_palettes_leave_open():
+    data = pictures(with_palettes([BLACK, RED], [BLACK, GREEN]), ranges={"mask": ["#ff0000", "#00ff00"]})
+    assert data.clients[0].whole()[1].unique().tolist() == [0, 1, 2]
