@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import re
 import warnings
 from pathlib import Path
 
@@ -58,6 +59,22 @@ def no_warnings(monkeypatch):
         yield expected
     seen = logged + [str(warning.message) for warning in raised]
     assert [message for message in seen if not message.startswith(tuple(expected))] == []
+
+
+DRAWING = re.compile(r"app/(approval|audit|compare|reports|studies)/|tasks/|test_(predict|segmentation)\.|quickstart")
+"""The tests in which plots are rendered. Between them they have every kind, and names that could break one."""
+
+
+@pytest.fixture(autouse=True)
+def blank_plots(request, monkeypatch):
+    """Elsewhere a plot is built, and saved as one pixel. Rendering would take most of a small run's time."""
+    from PIL import Image
+
+    def save(figure, file, **_):
+        Image.new("RGB", (1, 1)).save(file, "png")
+
+    if not DRAWING.search(request.node.nodeid):
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", save)
 
 
 @pytest.fixture

@@ -204,6 +204,8 @@ class Evaluator:
                     return None
                 with torch.autocast(outputs.device.type, enabled=False):
                     part = objective.scored(*pair)
+                if len(batches) == 1:
+                    return part
                 # Small tensors that are kept between large ones that are freed would stop the heap from being reused.
                 whole = whole or part[torch.zeros(sum(map(len, batches)), dtype=torch.long)]
                 rows = slice(filled, filled := filled + len(part))

@@ -39,11 +39,12 @@ def update_correlation(reading: Tensor, update: Tensor, known: Tensor, sizes: Se
         sizes: The length of each layer. Neither a layer's mean nor its spread counts as knowledge of its values.
     """
     reading, update, known = (_centred(vector, sizes) for vector in (reading, update, known))
-    known = torch.nn.functional.normalize(known, dim=0, eps=1e-300)
-    reading, update = (vector - (vector @ known) * known for vector in (reading, update))
-    energy = float(reading.square().sum() * update.square().sum())
+    known /= known.norm().clamp(min=1e-300)
+    for vector in (reading, update):
+        vector.addcmul_(vector @ known, known, value=-1)
+    energy = float((reading @ reading) * (update @ update))
     layers = zip(reading.split(list(sizes)), update.split(list(sizes)), strict=True)
-    variance = sum(float(read.square().sum() * true.square().sum()) / max(len(read) - 1, 1) for read, true in layers)
+    variance = sum(float((read @ read) * (true @ true)) / max(len(read) - 1, 1) for read, true in layers)
     if not (0 < energy < math.inf and variance > 0):
         return Correlation(0.0, math.inf)
     free_values = energy / variance
@@ -51,4 +52,7 @@ def update_correlation(reading: Tensor, update: Tensor, known: Tensor, sizes: Se
 
 
 def _centred(vector: Tensor, sizes: Sequence[int]) -> Tensor:
-    return torch.cat([layer - layer.mean() for layer in vector.cpu().double().split(list(sizes))])
+    centred = vector.detach().cpu().to(torch.float64, copy=True)
+    for layer in centred.split(list(sizes)):
+        layer -= layer.mean()
+    return centred

@@ -1,5 +1,6 @@
 """Run with the release on the path: stores what its users would have, for today's code to open."""
 
+import gc
 import json
 from pathlib import Path
 from unittest import mock
@@ -8,6 +9,8 @@ import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from matplotlib.figure import Figure
+from PIL import Image
 
 import fl_lightning
 from fl_lightning import callbacks, datamodules, models
@@ -34,6 +37,8 @@ def store(name, *settings):
         assert main(["train", *settings, f"output_dir=stopped/{name}"]) == 130
 
 
+gc.freeze()
+Figure.savefig = lambda _, file, **__: Image.new("RGB", (1, 1)).save(file, "png")  # Today's code only copies a plot.
 for name, overrides in RUNS.items():
     store(name, *SMALL, *overrides)
 

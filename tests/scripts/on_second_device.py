@@ -15,6 +15,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from device_cases import CASES, HOST, USED, differences, result_of
 from second_device import BACKEND, DEVICE
 
+from fl_lightning.callbacks.attacks.membership import final_model
 from fl_lightning.engine.accelerate.kernels import products
 from fl_lightning.engine.accelerate.tracing import watch
 from fl_lightning.engine.devices import precise_device
@@ -23,6 +24,8 @@ from fl_lightning.engine.devices import precise_device
 watch.TRUSTED.add("second_device")
 # The CPU must round as the device does, or a last bit can move a weight by a whole level of the quantizer.
 products.kernel = lambda: None
+# Each further step makes the same calls, and the device's are slow.
+final_model.REFERENCE_STEPS = 5
 
 
 def faults(case, expected, *, has_float64):

@@ -216,7 +216,8 @@ def test_the_largest_of_many_sites_is_attacked_too_or_nothing_passes(most, verdi
         sent = after if client == 17 else {name: noisy(own) for name, own in after.items()}
         Recorder("rec").add(round=1, client=str(client), before=before, after=sent, steps=1, lr=0.05)
     own = "model.class_path=sites.py:Net", "data.class_path=sites.py:Sites", "examine.trust_data=true"
-    status, output = cli("examine", "rec", *own, *ONE_ATTACK, NO_SEARCH, *most, "output_dir=out")
+    attacks = *ONE_ATTACK, NO_SEARCH, "callbacks.attribute_inference=null"
+    status, output = cli("examine", "rec", *own, *attacks, *most, "output_dir=out")
     assert status == 0, output
     assert summary("out")["attacks"][0]["verdict"] == verdict
 

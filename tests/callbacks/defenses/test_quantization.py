@@ -113,7 +113,7 @@ def test_under_flip_a_miss_repeats_a_share_of_the_last_guess():
 def test_no_strategy_beats_hold_against_shuffled_coordinates_or_masks(protocol, defence):
     margins = []
     for seed in range(5):
-        callbacks = DynamicQuantization(), defence, Eavesdropper()
+        callbacks = DynamicQuantization(), defence, Eavesdropper(rebuild=False)
         options = {"module": classifier(seed=seed), "data": digits(seed=seed), "epochs": 3, "seed": seed}
         metrics = fit(*callbacks, protocol=protocol, rounds=3, eval_every=3, **options)[1].metrics
         margins.append(metrics["eavesdropper/accuracy"] - metrics["eavesdropper/hold/accuracy"])
