@@ -81,7 +81,7 @@ class NamedDataModule(FederatedDataModule):
 
 def _digits() -> Corpus:
     """From scikit-learn's own file. Its loader would add half a second of imports to the start."""
-    rows = np.loadtxt(str(distribution("scikit-learn").locate_file(DIGITS)), delimiter=",")
+    rows = np.loadtxt(str(distribution("scikit-learn").locate_file(DIGITS)), np.uint8, delimiter=",")
     pixels = torch.from_numpy(np.rint(rows[:, :-1] * (255 / 16)).astype(np.uint8)).view(-1, 1, 8, 8)
     labels = torch.from_numpy(rows[:, -1]).long()
     train, test = Split(pixels, labels).held_out(0.25, "test", labels)

@@ -1,4 +1,6 @@
+import functools
 import gc
+import importlib.metadata
 import logging
 import os
 import re
@@ -26,6 +28,16 @@ def pytest_addoption(parser):
 def pytest_collection_finish():
     """Spares each full collection of garbage a walk over all that torch and Lightning have imported."""
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def packages_listed_once():
+    """Each Fabric and each Trainer would read every installed package's entry points again."""
+    from lightning.fabric.utilities import registry
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "entry_points", functools.cache(importlib.metadata.entry_points), raising=False)
+        yield
 
 
 @pytest.fixture(autouse=True)

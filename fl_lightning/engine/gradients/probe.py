@@ -59,8 +59,14 @@ class Probe:
         # If the fault is the module's, the loop raises it in a moment.
         return otherwise
 
+    def seed(self, seed: int) -> None:
+        """`torch.manual_seed` would also write out the call stack, for each kind of device that is not in use."""
+        torch.default_generator.manual_seed(seed)
+        for device in {parameter.device for parameter in self.step.trained if not parameter.is_cpu}:
+            torch.get_device_module(device).manual_seed(seed)
+
     def gradient(self, positions: Sequence[int], seed: int = 0) -> Tensor:
-        torch.manual_seed(seed)
+        self.seed(seed)
         with self.mode.applied():
             return as_vector(self.step.gradients(lambda: self.records.batch(positions)))
 

@@ -59,7 +59,7 @@ class RouteCheck(Probe):
             return False
         pair = self._alike_units()
         gradients, exact = SampleGradients(self.step, self.records, plan, pair), self._exact(plan, pair)
-        torch.manual_seed(0)
+        self.seed(0)
         with self.mode.applied():
             group = gradients.by_form([0, 1])[0]
             rows = gradients.vectorized([0, 1] if len(group) > 1 else [0, 0], group, randomness="same")

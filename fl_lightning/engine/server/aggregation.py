@@ -179,6 +179,8 @@ class Aggregator:
 
 def _add(total: Tensor, term: Tensor, weight: float) -> None:
     """In pieces on the CPU, which would first copy the whole term into the total's dtype."""
-    size = VALUES_AT_ONCE if total.is_cpu else len(total)
-    for piece, added in zip(total.split(size), term.split(size), strict=True):
+    if not total.is_cpu or len(total) <= VALUES_AT_ONCE:
+        total.add_(term, alpha=weight)
+        return
+    for piece, added in zip(total.split(VALUES_AT_ONCE), term.split(VALUES_AT_ONCE), strict=True):
         piece.add_(added, alpha=weight)
