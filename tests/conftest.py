@@ -25,6 +25,11 @@ def pytest_addoption(parser):
     parser.addoption("--accelerator", default="cuda", choices=["cuda", "cpu"], help="cpu rehearses the GPU tests")
 
 
+def pytest_collection_modifyitems(items):
+    """The long tests go first. At the end, one worker would run them while the other has nothing left."""
+    items.sort(key=lambda item: item.path.name not in ("test_package.py", "test_release.py", "test_second_device.py"))
+
+
 def pytest_collection_finish():
     """Spares each full collection of garbage a walk over all that torch and Lightning have imported."""
     gc.freeze()
@@ -73,7 +78,10 @@ def no_warnings(monkeypatch):
     assert [message for message in seen if not message.startswith(tuple(expected))] == []
 
 
-DRAWING = re.compile(r"app/(approval|audit|compare|reports|studies)/|tasks/|test_(predict|segmentation)\.|quickstart")
+DRAWING = re.compile(
+    r"app/(approval|audit|compare|reports|studies)/|tasks/|quickstart"
+    r"|test_(predict|segmentation|text_in_the_terminal|volumes)\.py"
+)
 """The tests in which plots are rendered. Between them they have every kind, and names that could break one."""
 
 
