@@ -102,8 +102,7 @@ class LocalTraining:
             total = _added(velocity, total, 1.0)
             if step + 1 < len(self.batches):
                 weights = _added(weights, velocity, -self.lr)
-        means = total if len(self.batches) == 1 else [summed / len(self.batches) for summed in total]
-        return dict(zip(names, means, strict=True))
+        return {name: summed / len(self.batches) for name, summed in zip(names, total, strict=True)}
 
     def _by_image(self, steps: list[Tensor]) -> Tensor:
         """The mean over the steps that took each image."""
