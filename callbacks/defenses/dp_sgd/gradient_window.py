@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from fl_lightning import UserError
+from fl_lightning.callbacks.defenses.dp_sgd.fused_adam import fused_where_possible
 from fl_lightning.toolkit.gradients import patched
 from fl_lightning.toolkit.modules import ModuleGuard, has_own
 
@@ -53,7 +55,7 @@ class GradientWindow:
         """Keeps watch for the length of a client's training."""
         suspects = [other for other in callbacks if any(has_own(other, hook) for hook in DATA_HOOKS)]
         optimizer = trainer.optimizers[0]
-        patches: list[tuple[Any, str, Callable]] = [(optimizer, "step", self._guarded_step(optimizer.step))]
+        patches: list[tuple[Any, str, Callable]] = [(optimizer, "step", self._guarded_step(optimizer))]
         for other, hook in itertools.product(suspects, GRADIENT_HOOKS):
             if has_own(other, hook):
                 patches.append((other, hook, self._keeping_gradients(other, getattr(other, hook))))
@@ -70,7 +72,9 @@ class GradientWindow:
     def _unless_skipped(self, training_step: Callable) -> Callable:
         return lambda *arguments, **options: None if self.skips_own_pass else training_step(*arguments, **options)
 
-    def _guarded_step(self, step: Callable) -> Callable:
+    def _guarded_step(self, optimizer: Optimizer) -> Callable:
+        step = optimizer.step
+
         @functools.wraps(step)
         def guarded(closure: Callable[[], Any] | None = None, **options: Any) -> None:
             # Run here, so that no optimizer gets to read the loss, which has no noise.
@@ -80,7 +84,8 @@ class GradientWindow:
             if not self.holds_noisy_gradient:
                 raise UserError(f"{self.key}: the optimizer was stepped by hand, without a noisy gradient; remove that")
             self.guard.check_parameters(trained_too=True)
-            step(**options)
+            with fused_where_possible(optimizer):
+                step(**options)
             self.holds_noisy_gradient = False
             self.guard.accept_step()
             self.guard.advance_spectral_norms()

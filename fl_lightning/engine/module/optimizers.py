@@ -4,18 +4,16 @@ import copy
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import LRSchedulerConfig
-from torch.optim import Adam, AdamW, Optimizer
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fl_lightning.engine.lightning_classes import has_own
-from fl_lightning.engine.module.stand_in import StandInTrainer, patched
+from fl_lightning.engine.module.stand_in import StandInTrainer
 from fl_lightning.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -59,28 +57,6 @@ def _restorer_of(optimizer: Optimizer, schedulers: list[Any]) -> Callable[[], No
             owner.load_state_dict(state)
 
     return restore
-
-
-@contextmanager
-def quickened(optimizer: Optimizer) -> Iterator[None]:
-    """For dense gradients on a CPU: torch's Adam takes its fused kernel, unless the user has chosen another way."""
-    groups = optimizer.param_groups
-    tensors = [tensor for group in groups for tensor in group["params"]]
-    is_plain = all(own.is_cpu and own.dtype == torch.float32 and own.is_contiguous() for own in tensors)
-    if type(optimizer) not in (Adam, AdamW) or not is_plain:
-        yield
-        return
-    undecided = [group for group in groups if group["fused"] is None and group["foreach"] is None]
-    undecided = [group for group in undecided if not (group["capturable"] or group["differentiable"])]
-    for group in undecided:
-        group["fused"] = True
-    try:
-        # At every step this looks for a GPU's driver, which can take as long as the step.
-        with patched([(optimizer, "_accelerator_graph_capture_health_check", lambda: None)]):
-            yield
-    finally:
-        for group in undecided:
-            group["fused"] = None
 
 
 def step_schedulers(module: LightningModule, trainer: StandInTrainer, interval: str, count: int) -> None:

@@ -26,7 +26,6 @@ from fl_lightning.engine.module.optimizers import (
     FreshOptimizers,
     configured_optimizer,
     fast_forward,
-    quickened,
     step_schedulers,
 )
 from fl_lightning.engine.module.snapshot import unchanged
@@ -197,8 +196,6 @@ class _Fit:
             self.optimizer, trainer.lr_scheduler_configs = configured_optimizer(self.module)
             trainer.optimizers = [self.optimizer]
             self.turn.cleanup.callback(self.fresh_optimizers.restorer(self.optimizer, trainer.lr_scheduler_configs))
-            if self.by_record:
-                self.turn.cleanup.enter_context(quickened(self.optimizer))
             fast_forward(self.host, trainer)
             self.module.zero_grad()
             try:

@@ -410,10 +410,14 @@ def test_a_seed_that_the_module_sets_does_not_decide_what_a_private_step_draws(d
         assert (trained(records) - trained(records)).norm() > 1e-4
 
 
-@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
-def test_adam_takes_the_same_steps_by_its_fused_kernel_and_is_left_as_it_was(kind):
+@pytest.mark.parametrize(("kind", "transposes"), [(torch.optim.AdamW, False), (torch.optim.Adam, True)])
+def test_adam_takes_the_same_steps_by_its_fused_kernel_and_is_left_as_it_was(kind, transposes):
+    class Reorders(Net):
+        def on_before_optimizer_step(self, optimizer):
+            self.head.weight.grad = self.head.weight.grad.T.contiguous().T
+
     def trained(**options):
-        module = Net()
+        module = Reorders() if transposes else Net()
         optimizer = kind(module.parameters(), lr=0.01, weight_decay=0.1, amsgrad=True, **options)
         module.configure_optimizers = lambda: optimizer
         return by_product(module, records_of(Net), "federation", steps=3), optimizer.param_groups[0]["fused"]
