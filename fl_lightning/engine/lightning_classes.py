@@ -1,7 +1,8 @@
 """Lightning installs the same classes twice, as `lightning.pytorch` and as `pytorch_lightning`. Both work here."""
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import lightning.pytorch
 import pytorch_lightning
@@ -10,6 +11,8 @@ MODULES = (lightning.pytorch.LightningModule, pytorch_lightning.LightningModule)
 DATA_MODULES = (lightning.pytorch.LightningDataModule, pytorch_lightning.LightningDataModule)
 PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
 DEFAULT_HOOKS = (".core.hooks", ".core.module", ".core.datamodule", ".callbacks.callback")
+
+Hook = TypeVar("Hook", bound=Callable)
 
 
 if TYPE_CHECKING:
@@ -20,10 +23,16 @@ else:
         """A callback that the Trainer of either package accepts."""
 
 
+def only_under_a_trainer(hook: Hook) -> Hook:
+    """Marks a shipped module's hook whose work a federation does by itself, and so does not run."""
+    vars(hook)["only_under_a_trainer"] = True
+    return hook
+
+
 def has_own(instance: Any, hook: str) -> bool:
     """Whether a module, data module or callback has this hook in place of Lightning's default."""
     method = getattr(instance, hook, None)
-    if method is None:
+    if method is None or getattr(method, "only_under_a_trainer", False):
         return False
     function = inspect.unwrap(method)
     home = getattr(function, "__module__", None) or ""

@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from fl_lightning.engine.data.batches import all_inputs_of, labels_of
+from fl_lightning.engine.lightning_classes import only_under_a_trainer
 from fl_lightning.engine.outputs import Readout
 from fl_lightning.errors import UserError
 from fl_lightning.models.extractor import Extractor
@@ -63,6 +64,22 @@ class Classifier(LightningModule):
         return head if self.task is None else self.task.from_head(head, self.offsets)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        objective, outputs, labels = self._answered(batch)
+        loss = objective.loss(outputs, labels)
+        self.log("loss", loss, on_step=False, on_epoch=True)
+        return loss
+
+    @only_under_a_trainer
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """Logs `val_loss` and, for classes, `val_accuracy`."""
+        objective, outputs, labels = self._answered(batch)
+        scores = {"val_loss": objective.loss(outputs, labels)}
+        if isinstance(objective, Classification):
+            scores["val_accuracy"] = (objective.decisions(outputs) == labels).float().mean()
+        self.log_dict(scores, prog_bar=True, batch_size=len(labels), sync_dist=True)
+
+    def _answered(self, batch: Any) -> tuple[Objective, Tensor, Tensor]:
+        """The objective, with the outputs and the labels in the shapes that it takes."""
         outputs, labels = self(*all_inputs_of(batch).values()), labels_of(batch)
         assert labels is not None, "a classifier's batch needs labels"
         objective = self.task or (Multilabel() if labels.ndim == 2 and labels.shape[1] > 1 else Classification())
@@ -71,9 +88,7 @@ class Classifier(LightningModule):
                 f"the network's outputs have the shape {tuple(outputs.shape)}, which does not fit the labels'"
                 f" {tuple(labels.shape)} for {type(objective).__name__}; is data.task right?"
             )
-        loss = objective.loss(*pair)
-        self.log("loss", loss, on_step=False, on_epoch=True)
-        return loss
+        return objective, *pair
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
