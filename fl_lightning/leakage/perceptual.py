@@ -57,7 +57,7 @@ def load_lpips(weights: str | None = None) -> Lpips | None:
     if weights is None and not path.exists():
         log.info(
             "LPIPS is left out: this optional score of how alike two images look needs VGG16's weights."
-            " Set lpips_weights to their file, or to `download`."
+            " To add it, set the attack's lpips_weights to their file, or to `download` (528 MB)."
         )
         return None
     try:

@@ -15,7 +15,7 @@ def add_adapters(name: str, model: nn.Module, lora: Mapping[str, Any]) -> None:
         from peft import LoraConfig, inject_adapter_in_model
         from transformers.pytorch_utils import Conv1D
     except ImportError as error:
-        raise UserError(f"model.lora needs an extra: pip install '.[hf]' in the checkout ({error})") from error
+        raise UserError(f"model.lora needs an extra: pip install -e '.[hf]' in the checkout ({error})") from error
 
     layers = {path: layer for path, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
     config = LoraConfig(

@@ -164,7 +164,9 @@ def explained(name: str, how: str) -> Iterator[None]:
         raise
     except ImportError as error:
         extra = name.partition("/")[0]
-        raise UserError(f"model '{name}' needs an extra: pip install '.[{extra}]' in the checkout ({error})") from error
+        raise UserError(
+            f"model '{name}' needs an extra: pip install -e '.[{extra}]' in the checkout ({error})"
+        ) from error
     except (AssertionError, AttributeError, OSError, RuntimeError, TypeError, ValueError, KeyError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"cannot load model '{name}' {how}: {cause}") from error

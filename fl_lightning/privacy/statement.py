@@ -162,10 +162,11 @@ class Statement(Claim):
         risk = f"At {FALSE_ALARMS:.0%} false alarms, any attacker finds at most {found:.1%} of the {self.unit}s used."
         if epsilon > LARGEST_USEFUL_EPSILON:
             return f"the bound is valid, but too large to promise anything in practice. {risk}"
-        change = {"add or remove": "leaving it out", "zero out": "blanking it out", "replace": "swapping it"}
+        change = {"add or remove": "leaving {} out", "zero out": "blanking {} out", "replace": "swapping {}"}
+        changed = change[self.neighbouring].format("the patient" if self.unit == "patient" else "it")
         factor = f"{math.exp(epsilon):,.{2 if epsilon < 2 else 0}f}"
         exception = f", but for a probability of {self.delta:g}" if self.delta else ""
-        odds = f"{change[self.neighbouring]} changes the odds of what they see by at most {factor} times{exception}"
+        odds = f"{changed} changes the odds of what they see by at most {factor} times{exception}"
         return f"{odds}. {risk}"
 
     def _caveats(self) -> list[str]:
@@ -202,7 +203,7 @@ class Statement(Claim):
         if self.seeded:
             caveats.append("The noise was seeded, so it can be subtracted: this is an experiment, not for release.")
         else:
-            caveats.append("The noise was not seeded.")
+            caveats.append("The noise was secret.")
         return caveats
 
 

@@ -205,7 +205,8 @@ class MembershipInference(SiteAttack):
                 continue
             own = under(f"{view}/", metrics)
             floor = own.get("auc_floor", 0.5)
-            detail = f"AUC {own['auc']:.2f} ({own['auc_low']:.2f} to {own['auc_high']:.2f}, chance {floor:.2f})"
+            interval = f"{own['auc_low']:.2f} to {own['auc_high']:.2f}"
+            detail = f"AUC {own['auc']:.2f} ({interval}; luck can reach {floor:.2f})"
             if found := own.get("tpr_at_1pct_fpr_low"):
                 detail += f", at least {found:.1%} of members found at 1% false alarms"
             detail += ", from the sum" * (view == "sum" or own.get("sites", 1) > 1)

@@ -40,10 +40,11 @@ def sentence(name: str, kind: Kind, found: SiteComparison) -> str:
     """Whether it pays for a site to join the federation of this kind."""
     site, measure, joining = found.sites[name], found.measure, JOINING[kind]
     gain, alone, joined = site.gains[kind], site.scores["alone"], site.scores[kind]
+    whom = f"site {name}" if name.isdigit() else name
     opening = {
-        PAYS: f"For {name}, {joining} pays",
-        COSTS: f"For {name}, {joining} does not pay",
-        CANNOT_TELL: f"For {name}, the data cannot tell whether {joining} pays",
+        PAYS: f"For {whom}, {joining} pays",
+        COSTS: f"For {whom}, {joining} does not pay",
+        CANNOT_TELL: f"For {whom}, the data cannot tell whether {joining} pays",
     }[verdict(gain, measure)]
     tested = f"{site.patients} test {'patient' if found.knows_patients else 'example'}{'s' * (site.patients != 1)}"
     if failure := site.failures.get("alone") or site.failures.get(kind):

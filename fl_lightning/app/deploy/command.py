@@ -48,7 +48,7 @@ def deploy(
     if RunFolder(folder).is_used():
         raise UserError(f"{folder} already exists and is never overwritten; choose another --output")
     if rehearse and importlib.util.find_spec(launch.PACKAGE) is None:
-        raise UserError(f"--rehearse needs {launch.NAME}; install it with: pip install 'fl-lightning[{framework}]'")
+        raise UserError(f"--rehearse needs {launch.NAME}; run pip install -e '.[{framework}]' in the checkout")
     assembly.check_names(config)
     checks.check_config(config, has_masks=launch.HAS_MASKS, rehearses=rehearse)
     simulation = assembly.prepared(config, assembly.build_data(config))

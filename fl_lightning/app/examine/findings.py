@@ -35,10 +35,11 @@ def summary_of(federation: RecordedFederation, selection: Selection, source: str
     for attack in (attack for attack in selection.attacks if attack.key in federation.left_out):
         error = federation.left_out[attack.key]
         verdict = Verdict.DOES_NOT_APPLY if isinstance(error, NotApplicableError) else Verdict.FAILED
-        results = [replace(result, verdict=verdict, detail=str(error)) for result in declared_results(attack)]
+        reason = str(error).removeprefix(f"{attack.key}: ")
+        results = [replace(result, verdict=verdict, detail=reason) for result in declared_results(attack)]
         outcome.attacks += results
         outcome.findings += map(finding_of, results)
-    summary = summarize(outcome, finished=True)
+    summary = summarize(replace(outcome, task=federation.evaluator.task), finished=True)
     found = [finding for finding in summary["findings"] if finding["subject"] not in ABOUT_A_SIMULATION]
     if case.data.test is None:
         found = [finding for finding in found if finding["subject"] != "Global model"]

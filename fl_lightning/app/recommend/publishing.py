@@ -64,8 +64,8 @@ def _assessment(found: Recommendation) -> Assessment:
         model = MODELS.get(name := words.model_name(config), f"the model {name}")
         description = (
             f"It trains {model} for {config.federation.rounds} rounds, and protects it with noise"
-            f" ({found.mechanism}). Figures are test-set means of {len(found.seeds)} fresh runs; “unprotected” is the"
-            f" best of {found.baseline_trials} trials of the same models without it."
+            f" ({found.mechanism}). Figures are test-set means of {len(found.seeds)} fresh runs. The report compares"
+            f" them with “unprotected”, the best of {found.baseline_trials} trials of the same models without noise."
         )
     return Assessment(
         subject="This recipe" if found.is_met else "The nearest recipe",

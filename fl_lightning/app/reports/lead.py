@@ -11,6 +11,8 @@ from fl_lightning.engine.api.results import AttackResult, Verdict
 from fl_lightning.privacy.statement import ADVERSARIES
 
 MOST_SCORES = 2
+DIAGNOSTIC_RATES = ("global/sensitivity", "global/specificity")
+"""A good accuracy or AUC can hide a threshold at which one of these is poor."""
 WHOLE_EXAMPLES = ("images", "inputs", "sentences")
 """To lose these is worse than to lose a fact about an example, such as its label."""
 
@@ -42,7 +44,8 @@ def _strength(result: AttackResult) -> tuple[float, ...]:
 def _scores(summary: Summary) -> Iterator[KeyFigure]:
     others = [name for name in scores_under(summary) if name not in ("loss", *PARTS_OF_ACCURACY)]
     names = [main_score([summary]), *(f"global/{name}" for name in others)]
-    for name in [name for name in dict.fromkeys(names) if is_number(summary.get(name))][:MOST_SCORES]:
+    shown = [name for name in dict.fromkeys(names) if is_number(summary.get(name))][:MOST_SCORES]
+    for name in [*shown, *(name for name in DIAGNOSTIC_RATES if is_number(summary.get(name)))]:
         when = f" after round {summary['round']}" if "round" in summary else ""
         yield KeyFigure(words.figure(name, summary[name]), words.metric_name(name) + when)
 
@@ -54,7 +57,7 @@ def _attacks(summary: Summary) -> KeyFigure:
     ran = leaks + verdicts.count(Verdict.NOT_BROKEN)
     if not ran:
         return KeyFigure("Not tested", "no attack has a verdict", "not")
-    more = f"; {len(verdicts) - ran} more have no verdict" if len(verdicts) > ran else ""
+    more = f"; {len(verdicts) - ran} more gave no verdict" if len(verdicts) > ran else ""
     return KeyFigure(f"{leaks} of {ran}", f"attacks found a leak{more}", "leaks" if leaks else "not")
 
 

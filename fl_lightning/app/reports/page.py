@@ -26,8 +26,10 @@ def run_verdict(summary: Mapping[str, Any]) -> str:
     sentences = [] if summary["finished"] else [f"Stopped after round {summary['round']}."]
     sentences += words.refuted([f"{result.name} refuted it" for result in evidence.refutations(summary)])
     leaks = [result for result in results if result.verdict is Verdict.LEAKS]
-    if leaked := dict.fromkeys(f"{result.leaked} to {evidence.WHO[result.adversary]}" for result in leaks):
-        sentences.append(f"It leaks {', and '.join(leaked)}.")
+    if leaks:
+        for adversary in dict.fromkeys(result.adversary for result in leaks):
+            leaked = dict.fromkeys(result.leaked for result in leaks if result.adversary is adversary)
+            sentences.append(f"It leaks {words.listed(list(leaked))} to {evidence.WHO[adversary]}.")
     elif any(result.verdict is Verdict.NOT_BROKEN for result in results):
         sentences.append("Not broken by these attacks, which proves nothing.")
     elif not any(result.is_scored for result in results):

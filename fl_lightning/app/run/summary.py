@@ -39,7 +39,8 @@ def summarize(outcome: Outcome, finished: bool) -> dict[str, Any]:
 def _findings(outcome: Outcome, metrics: dict[str, Any], objective: Objective) -> list[Finding]:
     if not outcome.history:
         return []
-    found = [Finding("Global model", _quality(metrics, "global", objective, f" after {metrics['round']} rounds"))]
+    when = f" after {metrics['round']} round{'s' * (metrics['round'] != 1)}"
+    found = [Finding("Global model", _quality(metrics, "global", objective, when))]
     for site in (sites := sites_in(metrics)):
         found.append(Finding(f"Site {site.removeprefix('site/')}", _quality(metrics, site, objective)))
     if not sites and (clients := scores_under(metrics, "clients")):

@@ -140,7 +140,8 @@ def run(
             WandbReporter(folder, config, data, sends_tables=not is_brief),
             TerminalReporter(config.federation.rounds),
         ]
-        log.info("Training %d clients with the %s engine, into %s", len(data.clients), loop.engine, folder.path)
+        clients = f"{len(data.clients)} client{'s' * (len(data.clients) != 1)}"
+        log.info("Training %s with the %s engine, into %s", clients, loop.engine, folder.path)
         try:
             outcome = loop.run(reporters, folder.checkpoint)
         except KeyboardInterrupt:

@@ -152,14 +152,13 @@ class AttackResult:
         """What was achieved, the floor, and the most that any attack could achieve. Empty without a bound."""
         if self.bound is None or self.amount is None:
             return ""
-        most = f"at most {self.bound:.3g}"
+        most = f"{self.bound:.3g}"
         if self.mean_bound is not None:
-            most += f" with luck, and {self.mean_bound:.3g}" * (self.mean_bound != self.bound) + " on average"
-        figures = (
-            f"It achieved {self.amount:.3g} (floor {self.floor:.3g}); from that floor any attack could achieve {most}"
-        )
+            most = f"{self.mean_bound:.3g} on average" + f", or {most} with luck" * (self.mean_bound != self.bound)
+        scored = f"It scored {self.amount:.3g}, and guessing {self.floor:.3g}."
         passed = " It lies above that: by luck, or its floor or unit is wrong, or the guarantee is false."
-        return f"{figures}, by {self.bound_from}." + passed * (self.amount > self.bound)
+        limit = f"Under {self.bound_from}, no attack could score more than {most}."
+        return f"{scored} {limit}" + passed * (self.amount > self.bound)
 
     @property
     def brief(self) -> str:

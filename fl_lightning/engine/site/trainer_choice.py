@@ -33,5 +33,6 @@ def choose_trainer(
             reason = str(error)
     if wanted == "stacked":
         raise UserError(f"federation.engine=stacked cannot be used: {reason}; use auto or sequential")
-    log.info("The clients of %s train one at a time: %s.", type(setup.architecture).__name__, reason)
+    name = type(setup.architecture).__name__
+    log.info("The clients of %s train one at a time, which affects only the speed: %s.", name, reason)
     return "sequential", sequential

@@ -85,7 +85,7 @@ def _parse(written: str, max_tokens: int) -> Any:
     try:
         from tokenizers import Tokenizer
     except ImportError as error:
-        raise UserError(f"text needs an extra: pip install '.[hf]' in the checkout ({error})") from error
+        raise UserError(f"text needs an extra: pip install -e '.[hf]' in the checkout ({error})") from error
     try:
         tokenizer = Tokenizer.from_str(written)
     except Exception as error:  # The library raises no narrower kind.

@@ -137,7 +137,7 @@ def test_a_plain_step_is_scored_in_the_users_own_normalization(mean, std, few_di
     found = summary("out")
     assert status == 1 and (found["analytic_inversion/images"], found["analytic_inversion/recovered"]) == (3, 1), output
     assert "cosine of 1.00" in found["findings"][1]["text"] and "learning rate of 0.05" in found["findings"][1]["text"]
-    assert "inputs to a curious server" in Path("out/report.html").read_text(encoding="utf-8")
+    assert "inputs and class counts to a curious server" in Path("out/report.html").read_text(encoding="utf-8")
 
 
 def noisy(update):

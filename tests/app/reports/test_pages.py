@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from fl_lightning import leakage
+from fl_lightning.app.reports import lead
 from helpers import SMALL, rows, summary
 
 HOSTILE = "<script>document.title='run'<"
@@ -100,6 +101,12 @@ def test_a_runs_page_leads_with_its_figures_and_its_worst_leak_and_ends_with_fai
     assert sorted(parts, key=page.index) == parts
     first_picture = base64.b64decode(re.search('base64,([^"]*)', page)[1])
     assert first_picture == Path(f"run/media/imprint_client_{worst}_round_1.png").read_bytes()
+
+
+def test_a_diagnosis_leads_with_both_of_its_rates():
+    scores = {"accuracy": 0.8, "auc": 0.94, "sensitivity": 0.97, "specificity": 0.56}
+    run = {f"global/{name}": value for name, value in scores.items()} | {"attacks": [], "privacy": []}
+    assert [figure.value for figure in lead.key_figures(run)[:4]] == ["80.0%", "0.940", "97.0%", "56.0%"]
 
 
 def test_an_attack_that_rebuilds_no_image_has_no_original_in_its_row_of_results(cli, monkeypatch):

@@ -99,7 +99,8 @@ def test_an_attack_that_only_logs_gets_a_bound_in_its_cell():
     logged = result_from_metrics("mine", Adversary.EAVESDROPPER, {"leaks": 0, "found": 0.02, "found_floor": 0.01})
     summary = {"attacks": [with_bound(logged, stated()).as_dict()], "privacy": [stated()[0].as_dict()]}
     cell = verdicts.cell("mine", evidence.over_seeds([summary, summary]), None, {})
-    assert "0.02 (floor 0.01); from that floor any attack could achieve at most 0.0339" in words.detail(cell)
+    assert "It scored 0.02, and guessing 0.01." in words.detail(cell)
+    assert "no attack could score more than 0.0339" in words.detail(cell)
 
 
 def test_a_run_logs_the_bounds_of_the_adversaries_that_its_guarantee_covers():
@@ -107,7 +108,7 @@ def test_a_run_logs_the_bounds_of_the_adversaries_that_its_guarantee_covers():
     metrics, outcome = attacked(attack, c.ClientDP(target_epsilon=1), **options)
     assert metrics["global/auc"] < metrics["global/auc_bound"] < 1
     assert not metrics.keys() & {"update/auc_bound", "auc_bound"}
-    assert "any attack could achieve at most" in outcome.findings[-1].text
+    assert "no attack could score more than" in outcome.findings[-1].text
 
 
 def visits(patients, repeats):
