@@ -50,7 +50,9 @@ def publish(
     curve = _privacy_and_utility(findings, setups, held_out.get("global"))
     title = f"Audit of {words.model_name(config)} on {words.data_name(config)}"
     parts = {"assessment": assessment, "curve": curve, "spending": words.spending(spent), "verdict": lines}
-    write_file(root / "report.html", audit_page(title, findings, config, **parts))
+    # Whoever names set-ups, and has no defence in the config itself, came to see those set-ups.
+    leads_with_table = any(config.audit.setups.values()) and not findings.own["defences"]
+    write_file(root / "report.html", audit_page(title, findings, config, leads_with_table=leads_with_table, **parts))
     log_audit(config, root, header, table, lines, {row["label"]: findings.summaries[row["name"]] for row in rows})
 
     printed = ([row["label"], f"{row['cost']}\n{row['guarantee']}".strip(), _brief(row)] for row in rows)

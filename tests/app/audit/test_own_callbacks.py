@@ -119,6 +119,7 @@ def test_a_strangers_attacks_and_defence_get_their_columns_rows_and_verdicts_ove
     assert (none["accuracy"], none["accuracy_std"]) == (statistics.mean(accuracies), statistics.stdev(accuracies))
     assert "Eavesdropper: <i>ages" in rows("audit", "audit.csv")[0]
     page = Path("audit/report.html").read_text(encoding="utf-8")
+    assert page.index("Every defence compared") < page.index("What was asked")
     assert "<i>" not in page and "(delta 1e-05)" in page
 
     status, output = cli("audit", "--resume", "audit", "--fail-if", "leaks:old", "--fail-if", "global/accuracy<0.99")
