@@ -1,10 +1,11 @@
+import importlib.util
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from fl_lightning.engine.accelerate.kernels import conv_pool, products
+from fl_lightning.engine.accelerate.kernels import conv_pool, loading, products
 from fl_lightning.engine.accelerate.kernels.loading import compiled
 from fl_lightning.engine.accelerate.tracing import rules
 from fl_lightning.engine.data.samples import scaled
@@ -143,3 +144,13 @@ def test_images_with_other_channels_than_the_weights_are_refused(always_by_kerne
 def test_a_kernel_that_is_larger_than_its_images_is_refused(always_by_kernel):
     with pytest.raises(RuntimeError, match="larger than its input"):
         rules.conv2d(torch.ones(1, 2, 16, 2, 5), torch.ones(1, 16, 16, 3, 3))
+
+
+@pytest.mark.parametrize("name", ["conv_pool", "products", "group_norm", "noise"])
+def test_only_a_kernel_of_this_version_is_used(name, monkeypatch, caplog):
+    if importlib.util.find_spec(f"{loading.__package__}._{name}_kernel") is None:
+        pytest.skip("the kernel was not compiled")
+    assert compiled.__wrapped__(name) is not None
+    monkeypatch.setattr(loading, "VERSION", loading.VERSION + 1)
+    assert compiled.__wrapped__(name) is None
+    assert "Install again" in caplog.text

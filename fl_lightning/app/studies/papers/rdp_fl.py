@@ -85,15 +85,14 @@ def _controls() -> ResultTable:
     """What the defence costs on CIFAR-10, and what the short local training does."""
     undefended = ["callbacks.shuffle=null", "callbacks.adaptive_rdp=null"]
     longer = ["federation.clients_per_round=10", "client.epochs=5"]
-    # By eq. 3, ten times alpha gives the mean of 10 updates the noise that the mean of 100 has.
-    same_noise = "callbacks.adaptive_rdp.alpha=20"
+    pooled = ["federation.clients=1", "federation.rounds=8", "federation.eval_every=1"]
     settings = {
         "control": ("No defence, 1 epoch", undefended),
         "control_5_epochs": ("No defence, 5 epochs, 10 clients a round", [*undefended, *longer]),
-        "paper_5_epochs": ("RDP-FL, 5 epochs, 10 clients a round", [same_noise, *longer]),
+        "pooled": ("No defence, all the images in one place, 8 epochs", [*undefended, *pooled]),
     }
     rows = [
         Setting(f"vgg_cifar10_{name}", label, "papers/rdp_fl/cifar10_paper", ["federation.eval_every=5", *overrides])
         for name, (label, overrides) in settings.items()
     ]
-    return ResultTable("controls", "CIFAR-10 with the VGG: without a defence, and trained longer", rows, [ACCURACY], "")
+    return ResultTable("controls", "CIFAR-10 with the VGG: without a defence, and trained longer", rows, [ACCURACY])

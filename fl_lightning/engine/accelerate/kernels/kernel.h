@@ -1,5 +1,8 @@
-/* What the kernels ask of the compiler. */
+/* What every kernel has, and asks of the compiler. */
 #include <stdint.h>
+
+/* Raise this, and VERSION in loading.py, with any change to what a kernel's functions take or give. */
+int version(void) { return 1; }
 
 /* A KERNEL is compiled twice, and the loader takes the version that the CPU can run. */
 #if defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12
