@@ -107,7 +107,10 @@ class Loop(Host):
         self.server_optimizer = ServerOptimizer(options, model.layout, self.setup.device)
         self.control = ControlRun(runner=self.runner, records=data.clients, server_optimizer=self.server_optimizer)
         has_plateau = any(config.reduce_on_plateau for config in preview_optimizer(module, batchings[0])[1])
-        self.follows_validation = has_plateau and (not self.needs_guard or _holds_out_nobody_private(data))
+        # With local state the scores are those of the sites' own models, which may have been trained without noise.
+        self.follows_validation = has_plateau and (
+            not self.needs_guard or (not model.local and _holds_out_nobody_private(data))
+        )
 
     def run(self, reporters: Sequence[Reporter], checkpoint: Path | None) -> Outcome:
         if self.processes.rank > 0:

@@ -79,8 +79,8 @@ def step_schedulers(module: LightningModule, trainer: StandInTrainer, interval: 
 def _tell_of_idle_scheduler(monitor: str) -> None:
     log.warning(
         "The scheduler monitors '%s', but the learning rate stays as it is: no validation of the global model logs"
-        " that, or a guarantee covers the validation examples. Schedule it by epochs, or hold out public examples and"
-        " say so with data.public=held_out.",
+        " that, or a guarantee covers the validation examples or the data behind model.local. Schedule it by epochs, or"
+        " hold out public examples and say so with data.public=held_out.",
         monitor,
     )
 

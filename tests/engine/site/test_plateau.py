@@ -56,9 +56,7 @@ def test_a_plateau_lowers_the_learning_rate_as_under_a_trainer_also_across_a_res
     assert (weights(module) - weights(reference)).abs().max() < 1e-6
 
 
-@pytest.mark.parametrize("defence", [DPSGD, ClientDP])
-@pytest.mark.parametrize(("held_out", "is_public", "last"), [(1, False, 0.4), (1, True, 0.2), (0, True, 0.4)])
-def test_under_a_guarantee_only_public_examples_steer_the_learning_rate(defence, held_out, is_public, last):
+def last_rate(defence, **options):
     rates = []
 
     class Noted(Watchful):
@@ -66,9 +64,18 @@ def test_under_a_guarantee_only_public_examples_steer_the_learning_rate(defence,
             rates.append(optimizer.param_groups[0]["lr"])
             super().optimizer_step(epoch, index, optimizer, closure)
 
-    options = {"data": data(held_out, held_out_is_public=is_public), "rounds": 4, "batch_size": 20}
-    fit(defence(noise_multiplier=1), module=Noted(), **options)
-    assert rates[-1] == pytest.approx(last)
+    fit(defence(noise_multiplier=1), module=Noted(), rounds=4, batch_size=20, **options)
+    return rates[-1]
+
+
+@pytest.mark.parametrize("defence", [DPSGD, ClientDP])
+@pytest.mark.parametrize(("held_out", "is_public", "last"), [(1, False, 0.4), (1, True, 0.2), (0, True, 0.4)])
+def test_under_a_guarantee_only_public_examples_steer_the_learning_rate(defence, held_out, is_public, last):
+    assert last_rate(defence, data=data(held_out, held_out_is_public=is_public)) == pytest.approx(last)
+
+
+def test_a_sites_own_model_which_has_no_noise_does_not_steer_the_learning_rate():
+    assert last_rate(ClientDP, data=data(held_out_is_public=True), local=["bias"]) == 0.4
 
 
 class Keeper(Plain):
