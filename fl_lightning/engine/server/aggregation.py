@@ -46,7 +46,10 @@ class Aggregator:
         self.held: list[Arrival] = []
         self.sums: dict[SumKey, Tensor] = {}
         self.flags: dict[int, dict[str, bool]] = {}
-        self.saw_only_noise = callbacks.has_attacks
+        # A linear model's plain update can pass for noise, where its inputs are standardized and unrelated.
+        is_linear = sum(len(shape) > 1 for _, shape in setup.layout.parameters) < 2
+        is_undefended = all(callback.contract.attack for callback in callbacks)
+        self.saw_only_noise = callbacks.has_attacks and not (is_linear and is_undefended)
         """Whether each update, or else their sum, was noise. It is measured only for attacks' verdicts."""
 
     def add(self, arrival: Arrival) -> None:

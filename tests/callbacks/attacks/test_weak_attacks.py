@@ -115,3 +115,29 @@ def test_noise_hides_a_direction_up_to_the_edge_of_its_spectrum(seed):
 
 def test_a_model_too_small_to_show_a_direction_is_not_taken_for_noise():
     assert not is_noise(torch.randn(60), (("weight", (2, 30)),))
+
+
+def test_a_softmaxs_update_on_unrelated_inputs_is_not_taken_for_noise():
+    torch.manual_seed(0)
+    errors = torch.full((100, 10), 0.1) - torch.eye(10).repeat(10, 1)
+    assert not is_noise((errors.T @ torch.randn(100, 500)).flatten(), (("weight", (10, 500)),))
+
+
+@pytest.mark.parametrize("shape", [(10, 500), (500, 10), (256, 2048)])
+def test_noise_stays_within_both_edges_of_its_spectrum(shape):
+    torch.manual_seed(0)
+    assert is_noise(torch.randn(shape).flatten(), (("weight", shape),))
+
+
+def test_an_undefended_linear_model_whose_update_is_like_noise_is_not_called_unbroken():
+    class Regression(Network):
+        def training_step(self, batch, batch_idx):
+            return nn.functional.mse_loss(self(batch[0]), batch[1])
+
+    def table(count):
+        return ArraySamples.of(torch.randn(count, 500), torch.randn(count, 10))
+
+    torch.manual_seed(0)
+    data = FederatedData(clients=[table(200)], test=table(50), public=table(50))
+    outcome = attacked(Blind(), module=Regression(nn.Linear(500, 10)), data=data, batch_size=200)[1]
+    assert outcome.attacks[0].verdict is Verdict.FAILED
