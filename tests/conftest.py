@@ -115,3 +115,12 @@ def cli(capsys):
         return status, captured.out + captured.err
 
     return run
+
+
+@pytest.fixture(scope="session")
+def monai():
+    try:
+        import monai
+    except AttributeError as error:
+        pytest.skip(f"this MONAI needs TorchScript, which this torch no longer has: {error}")
+    return monai

@@ -43,9 +43,10 @@ def load_state(path: Path) -> State:
     try:
         content = _load(path)
     except pickle.UnpicklingError as error:
-        raise UserError(
-            f"cannot read {path}: it is damaged, or holds code, which is never run. Save model.state_dict() alone"
-        ) from error
+        causes = "it is damaged, or holds code, which is never run"
+        if not zipfile.is_zipfile(path):
+            causes += ", or has the format from before torch 1.6, which the newest torch cannot read safely"
+        raise UserError(f"cannot read {path}: {causes}. Save model.state_dict() alone, with torch.save") from error
     except UNREADABLE as error:
         raise UserError(f"cannot read {path}: {' '.join(str(error).split())[:200] or 'it is cut short'}") from error
     while isinstance(content, Mapping) and (inner := _wrapped(content)) is not None:

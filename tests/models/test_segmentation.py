@@ -12,14 +12,12 @@ from helpers import summary
 THREE = Segmentation(("background", "a", "b"))
 
 
-def test_dice_is_monais_over_each_patients_slices():
-    from monai.metrics import DiceMetric
-
+def test_dice_is_monais_over_each_patients_slices(monai):
     outputs, masks = torch.randn(5, 3, 4, 6, 6), torch.randint(3, (5, 4, 6, 6))
     masks[0], masks[1] = 0, masks[1] % 2
     slices = THREE.scored(outputs.transpose(1, 2).flatten(0, 1), masks.flatten(0, 1))
     found = THREE.metrics(replace(slices, patients=torch.arange(5).repeat_interleave(4) * 7))
-    reference = DiceMetric(include_background=False, num_classes=3)
+    reference = monai.metrics.DiceMetric(include_background=False, num_classes=3)
     reference(outputs.argmax(1, keepdim=True), masks[:, None])
     expected = [float(reference.aggregate()), *reference.aggregate("mean_batch").tolist()]
     assert [found["dice"], found["dice_a"], found["dice_b"]] == pytest.approx(expected)

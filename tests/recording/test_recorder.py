@@ -2,6 +2,7 @@ import argparse
 import copy
 import json
 import os
+import pickle
 import threading
 from pathlib import Path
 
@@ -99,15 +100,25 @@ def test_weights_are_read_from_the_files_that_users_save():
     settings = AttributeDict(args=argparse.Namespace(lr=1), config=OmegaConf.create({"a": [1]}), root=Path("x"))
     torch.save({"epoch": 1, "state_dict": weights, "hyper_parameters": settings}, "lightning.ckpt")
     torch.save({"model": weights, "train_conf": {"train": {}}, "meta_props": {"best": np.float64(1)}}, "nvflare.pt")
-    torch.save(weights, "old.pth", _use_new_zipfile_serialization=False)
     torch.save(list(weights.values()), "list.pt")
     safetensors.torch.save_file(dict(weights), "named.safetensors")
     np.savez("list.npz", *[tensor.numpy() for tensor in [*weights.values(), *weights.values()]])
     np.savez("named.npz", **{name: tensor.numpy() for name, tensor in weights.items()})
-    for name in ("lightning.ckpt", "nvflare.pt", "old.pth", "list.pt", "named.npz"):
+    for name in ("lightning.ckpt", "nvflare.pt", "list.pt", "named.npz"):
         assert same(load_state(Path(name)), weights), name
     assert same(dict(sorted(load_state(Path("named.safetensors")).items())), dict(sorted(weights.items())))
     assert same(load_state(Path("list.npz")), dict(enumerate([*weights.values(), *weights.values()])))
+
+
+def test_torchs_old_format_is_read_where_torch_can_do_that_safely():
+    torch.save(state(), "old.pth", _use_new_zipfile_serialization=False)
+    try:
+        torch.load("old.pth", weights_only=True)
+    except pickle.UnpicklingError:
+        with pytest.raises(UserError, match=r"format from before torch 1\.6"):
+            load_state(Path("old.pth"))
+    else:
+        assert same(load_state(Path("old.pth")), state())
 
 
 class Touching:

@@ -36,6 +36,11 @@ FEWEST_TO_TELL = 8
 Units = Sequence[list[int]]
 
 
+def _never() -> bool:
+    """Unlike a lambda, it can go into a spawned process with its plan."""
+    return False
+
+
 @dataclass(frozen=True)
 class Plan:
     """How to get each record's gradient. The default, a backward pass for each, is right for nearly any step.
@@ -54,7 +59,7 @@ class Plan:
     scale: float = 1.0
     shares_penalty: bool = False
     by_layers: Any = None
-    vectorizes: Callable[[], bool] = lambda: False
+    vectorizes: Callable[[], bool] = _never
     loss_logs: Sequence[tuple[str, dict[str, Any]]] | None = None
 
     def add_planted(self, sums: Sums, gradients: Rows, clip: float) -> None:

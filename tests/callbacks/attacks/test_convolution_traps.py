@@ -123,8 +123,8 @@ def test_a_site_with_one_class_leaks_whichever_it_is():
 
 
 @pytest.mark.parametrize("sides", [(16, 16), (8, 8, 8)])
-def test_monais_unet_leaks_though_its_normalization_has_no_weights(sides):
-    networks = pytest.importorskip("monai.networks.nets")
+def test_monais_unet_leaks_though_its_normalization_has_no_weights(sides, monai):
+    networks = monai.networks.nets
     torch.manual_seed(0)
     module = Network(networks.UNet(len(sides), 1, 1, (16, 64), (2,)), loss=F.binary_cross_entropy_with_logits)
     assert attacked(c.TrapWeights(), module=module, data=scenes(4, sides=sides, masks=True))[0]["leaks"]

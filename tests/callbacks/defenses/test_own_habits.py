@@ -163,6 +163,9 @@ class Measures(Stranger):
         return super().training_step(batch, batch_idx)
 
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+
+
 class Scripted(Stranger):
     def __init__(self):
         super().__init__()
@@ -170,7 +173,7 @@ class Scripted(Stranger):
 
 
 @WAYS
-@pytest.mark.parametrize("make", [Measures, Scripted])
+@pytest.mark.parametrize("make", [Measures, pytest.param(Scripted, marks=needs_torchscript)])
 def test_metrics_of_any_shape_and_scripted_layers_train(make, way):
     assert error_against_loop(make, ROWS, way, reference=Stranger) < 1e-4
 

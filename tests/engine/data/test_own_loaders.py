@@ -242,8 +242,7 @@ def test_a_step_without_an_index_may_call_its_module_anything():
     assert torch.equal(terse.head.weight, usual.head.weight)
 
 
-def test_monais_random_transforms_follow_the_seed():
-    monai = pytest.importorskip("monai")
+def test_monais_random_transforms_follow_the_seed(monai):
 
     def seen(seed):
         noise = monai.transforms.RandGaussianNoised(0, prob=1, std=100)
